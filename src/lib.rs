@@ -1,0 +1,1 @@
+//! Time-boxed databases for CouchDB and IBM Cloudant.
