@@ -1,1 +1,9 @@
 //! Time-boxed databases for CouchDB and IBM Cloudant.
+//!
+//! `docs/architecture.md` explains how the modules fit together.
+
+pub mod cli;
+pub mod clock;
+pub mod couch;
+pub mod marker;
+pub mod progress;

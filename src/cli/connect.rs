@@ -1,0 +1,85 @@
+//! The flags and variables that say which server a command works on.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use url::Url;
+
+use crate::couch::{self, Couch, Credentials, IAM_TOKEN_URL, Limits, Rates, Settings};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+pub struct ServerArgs {
+    /// The server, as https://USER:PASSWORD@HOST:PORT. For IAM, set CLOUDANT_IAM_API_KEY
+    #[arg(long, env = "COUCH_URL", hide_env_values = true)]
+    url: Option<String>,
+    /// Where to exchange CLOUDANT_IAM_API_KEY for a token
+    #[arg(long, env = "CLOUDANT_IAM_TOKEN_URL", default_value = IAM_TOKEN_URL, value_name = "URL")]
+    iam_token_url: Url,
+    /// A PEM file of certificates to trust for the server, besides the system's
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// Bulk requests in flight [default: 4]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=64))]
+    concurrency: Option<u32>,
+    /// Documents read a second [default: 20% of the capacity on Cloudant, else unlimited]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    reads_per_second: Option<u32>,
+    /// Documents written a second [default: as for reads]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    writes_per_second: Option<u32>,
+    /// Global queries a second [default: as for reads]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    queries_per_second: Option<u32>,
+    /// How long the server may stay silent during a request
+    #[arg(long, default_value = "60s", value_name = "DURATION")]
+    request_timeout: humantime::Duration,
+}
+
+impl ServerArgs {
+    /// Whether `--url` or `COUCH_URL` names a server.
+    pub fn is_given(&self) -> bool {
+        self.url.as_ref().is_some_and(|url| !url.trim().is_empty())
+    }
+
+    pub async fn connect(&self) -> Result<Couch> {
+        Ok(Couch::connect(self.settings()?).await?)
+    }
+
+    pub fn settings(&self) -> Result<Settings> {
+        let url = self.url.as_deref().filter(|_| self.is_given());
+        let url =
+            url.context("no server is named; give --url or --collection, or set COUCH_URL")?;
+        let (url, in_url) = couch::parse_url(url)?;
+        let key = std::env::var("CLOUDANT_IAM_API_KEY").unwrap_or_default();
+        let credentials = match key.trim() {
+            "" => in_url,
+            key => Credentials::IamKey {
+                key: key.into(),
+                token_url: self.iam_token_url.clone(),
+            },
+        };
+        self.adjust(Settings::new(url, credentials))
+    }
+
+    /// Lays the flags other than the URL over `settings`.
+    pub fn adjust(&self, settings: Settings) -> Result<Settings> {
+        let read = |file: &PathBuf| {
+            std::fs::read(file).with_context(|| format!("cannot read --ca-file {}", file.display()))
+        };
+        let rates = Rates {
+            reads: self.reads_per_second,
+            writes: self.writes_per_second,
+            queries: self.queries_per_second,
+        };
+        Ok(Settings {
+            ca: self.ca_file.as_ref().map(read).transpose()?.or(settings.ca),
+            limits: Limits {
+                concurrency: self.concurrency.unwrap_or(settings.limits.concurrency),
+                rates: rates.or(settings.limits.rates),
+            },
+            timeout: self.request_timeout.into(),
+            ..settings
+        })
+    }
+}

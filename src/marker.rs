@@ -1,0 +1,189 @@
+//! The records that Timebox keeps inside a box.
+//!
+//! State lives with the data, so a rebuilt cluster carries on from the same YAML. Any member of
+//! the database can overwrite the marker, so it records progress and never stands in for a check.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+pub const MARKER_ID: &str = "_local/timebox";
+/// Sorts before an application's validators, so that its refusal is the one a writer sees.
+pub const SEAL_ID: &str = "_design/0-timebox-seal";
+/// The `_security` key that switches the seal on.
+pub const SEAL_KEY: &str = "timebox_sealed";
+/// Starts the id of a write that tests the seal.
+pub const PROBE_PREFIX: &str = "timebox-seal-probe:";
+/// Starts the id of a design doc whose indexes are being built before a swap.
+pub const STAGING_PREFIX: &str = "_design/timebox-staging-";
+
+/// Whether a leaf revision is Timebox's own, and so never copied, archived, restored, compared
+/// or counted as a write.
+///
+/// A probe is only ever a tombstone. A live document with such an id is somebody's data.
+pub fn is_own_record(id: &str, deleted: bool) -> bool {
+    id == MARKER_ID
+        || id == SEAL_ID
+        || id.starts_with(STAGING_PREFIX)
+        || (deleted && id.starts_with(PROBE_PREFIX))
+}
+
+/// The collection that a box belongs to.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Owner {
+    /// The operator's `--instance` name.
+    pub instance: String,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.instance, self.namespace, self.name)
+    }
+}
+
+/// The contents of `_local/timebox`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Marker {
+    /// `None` in a database restored from an archive or a file that names no owner.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
+    /// Random, so that two databases of one name can be told apart.
+    pub id: String,
+    /// Keeps a restored box from retiring.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pin: Option<Pin>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restore: Option<RestoreRecord>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub provisioning: Provisioning,
+    #[serde(default, deserialize_with = "or_default")]
+    pub retirement: Retirement,
+}
+
+impl Marker {
+    pub fn fresh(owner: Option<Owner>) -> Self {
+        Self {
+            owner,
+            id: uuid::Uuid::new_v4().simple().to_string(),
+            pin: None,
+            restore: None,
+            provisioning: Provisioning::default(),
+            retirement: Retirement::default(),
+        }
+    }
+
+    /// Whether a restore has started here and not finished.
+    pub fn is_restoring(&self) -> bool {
+        self.restore
+            .as_ref()
+            .is_some_and(|restore| !restore.complete)
+    }
+}
+
+/// Who asked for a box to be kept.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "by", rename_all = "camelCase")]
+pub enum Pin {
+    /// Lasts until `timebox release`.
+    Cli,
+    /// Lasts while a TimeBoxRestore asks for the box.
+    Resource { name: String },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RestoreRecord {
+    /// The ids of the archives that the box is restored from.
+    pub archives: Vec<String>,
+    /// How many of their parts, taken in order, are already written.
+    pub parts_done: u64,
+    /// Whether the box was compared with those archives and found to hold all of them.
+    pub complete: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Provisioning {
+    /// Whether the box has its design docs and `_security`, and so may be published.
+    pub complete: bool,
+    /// Whether the box was still upcoming when it was last brought up to date.
+    pub upcoming: bool,
+    /// What Timebox last wrote, by id. Any other design doc is somebody else's.
+    pub design_docs: BTreeMap<String, String>,
+    /// The digest of the `_security` that Timebox last wrote.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub security: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Retirement {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quiet: Option<Quiet>,
+    /// Set before the seal is written, so that a crash cannot leave a seal that nobody knows of.
+    pub sealed: bool,
+    /// Whether a full budget made the box expire before `keep`.
+    pub early: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub highest: Option<HighestCount>,
+    /// Where `ArchiveOnly` last archived the box.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub archived_to: Option<String>,
+}
+
+/// The start of a grace period. Both clocks must see it pass, so a jump of one cannot cut it short.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Quiet {
+    pub since: DateTime<Utc>,
+    pub since_by_server: DateTime<Utc>,
+    /// The database's update sequence at that moment.
+    pub seq: String,
+}
+
+/// The most documents, live and deleted, seen since the last purge. Only a stale copy shows fewer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HighestCount {
+    pub documents: u64,
+    pub purges: u64,
+}
+
+/// Unreadable progress starts again from the beginning, and does not cost the box its owner.
+fn or_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: serde::Deserializer<'de>,
+    T: serde::de::DeserializeOwned + Default,
+{
+    let value = serde_json::Value::deserialize(deserializer)?;
+    Ok(serde_json::from_value(value).unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unreadable_progress_keeps_the_owner_and_starts_again() {
+        let marker: Marker = serde_json::from_str(
+            r#"{"owner":{"instance":"i","namespace":"n","name":"c"},"id":"1",
+                "retirement":{"quiet":"yesterday","sealed":true},"provisioning":7}"#,
+        )
+        .unwrap();
+        assert_eq!(marker.owner.unwrap().to_string(), "i/n/c");
+        assert_eq!(marker.retirement, Retirement::default());
+        assert_eq!(marker.provisioning, Provisioning::default());
+    }
+
+    #[test]
+    fn a_live_document_with_a_probe_id_is_data() {
+        let id = format!("{PROBE_PREFIX}1");
+        assert!(is_own_record(&id, true));
+        assert!(!is_own_record(&id, false));
+    }
+}
