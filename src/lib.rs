@@ -2,8 +2,10 @@
 //!
 //! `docs/architecture.md` explains how the modules fit together.
 
+pub mod calendar;
 pub mod cli;
 pub mod clock;
 pub mod couch;
 pub mod marker;
+pub mod plan;
 pub mod progress;
