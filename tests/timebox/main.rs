@@ -1,0 +1,4 @@
+//! Tests against real servers. Run them with `make test`.
+
+mod harness;
+mod support;

@@ -1,0 +1,65 @@
+//! The bridge to `tests/harness/harness`, which owns the server processes.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+/// A path in the repository.
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// A variable that the harness exports.
+pub fn variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| {
+        panic!("{name} is not set: use `make test`, or `tests/harness/harness run -- cargo test`")
+    })
+}
+
+/// A path in the running harness's private folder.
+pub fn state(path: &str) -> PathBuf {
+    Path::new(&variable("TIMEBOX_HARNESS")).join(path)
+}
+
+pub fn read_state(path: &str) -> String {
+    let text = fs::read_to_string(state(path)).unwrap_or_else(|error| panic!("{path}: {error}"));
+    text.trim().to_owned()
+}
+
+/// Runs `harness VERB SERVER...`.
+pub async fn control(verb: &str, servers: &[&str]) {
+    let output = tokio::process::Command::new(repository("tests/harness/harness"))
+        .env("TIMEBOX_HARNESS", variable("TIMEBOX_HARNESS"))
+        .arg(verb)
+        .args(servers)
+        .output()
+        .await
+        .expect("the harness runs");
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{verb} {servers:?}: {errors}");
+}
+
+/// Starts a server unless it runs, and returns its URL.
+pub async fn start(server: &str) -> String {
+    control("start", &[server]).await;
+    read_state(&format!("{server}/url"))
+}
+
+/// Takes a lock that all tests of this harness respect, in any process, until the file is dropped.
+pub fn try_lock(name: &str) -> Option<File> {
+    let file = File::create(state(&format!("{name}.lock"))).expect("the harness is up");
+    file.try_lock().is_ok().then_some(file)
+}
+
+pub async fn lock(name: &str) -> File {
+    loop {
+        match try_lock(name) {
+            Some(file) => return file,
+            None => tokio::time::sleep(std::time::Duration::from_millis(50)).await,
+        }
+    }
+}
+
+/// A name that no other test uses, valid for a bucket or a namespace.
+pub fn unique_name() -> String {
+    format!("test-{:012x}", rand::random::<u64>() >> 16)
+}
