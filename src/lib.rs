@@ -9,3 +9,4 @@ pub mod couch;
 pub mod marker;
 pub mod plan;
 pub mod progress;
+pub mod store;
