@@ -8,7 +8,7 @@ help: ## List the targets
 
 # Tests mostly wait on servers, so four at once suit even two cores.
 test: ## Run the tests on real servers; T=name picks some
-	$(HARNESS) install couchdb minio kubernetes couchbackup checks
+	$(HARNESS) install couchdb minio kubernetes couchbackup checks promtool
 	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-4} $(HARNESS) run -- cargo test --locked $(T)
 
 lint: ## Check formatting and run every linter

@@ -2,7 +2,7 @@
 # Starts and stops servers. Each has a folder $state/ID with its pid, log, ports, url and data.
 
 # Throwaway credentials of loopback servers. They are odd enough to search output for.
-couch_user=admin
+couch_user='admin'
 couch_password=couch-pw-7f3a9c
 s3_access_key=timebox-access
 s3_secret_key=minio-secret-41d8be
@@ -14,7 +14,7 @@ port() {
   until [[ -s $file ]]; do
     candidate=$((10000 + SRANDOM % 22000))
     if ! grep -qs ":$(printf %04X "$candidate") " /proc/net/tcp /proc/net/tcp6 &&
-      ! grep -qsx "$candidate" "$state"/../timebox-harness.*/*/*.port; then
+      ! grep -qsx "$candidate" "${state:?}"/../timebox-harness.*/*/*.port; then
       echo "$candidate" >"$file"
     fi
   done
@@ -79,7 +79,7 @@ INI
     '-kernel prevent_overlapping_partitions false' '-sasl sasl_error_logger false' \
     '-start_epmd false' "-setcookie ${state##*.}" "$@" >"$dir/vm.args"
   COUCHDB_ARGS_FILE=$dir/vm.args ERL_CRASH_DUMP=$dir/erl_crash.dump \
-    COUCHDB_INI_FILES="$tools/couchdb/lib/couchdb/etc/default.ini $dir/local.ini" \
+    COUCHDB_INI_FILES="${tools:?}/couchdb/lib/couchdb/etc/default.ini $dir/local.ini" \
     launch "$dir" "$tools/couchdb/bin/couchdb"
   echo "http://127.0.0.1:$port" >"$dir/url"
   await_http "$dir" "http://127.0.0.1:$port/_up"
@@ -136,8 +136,8 @@ start_etcd() {
 
 # An API server alone: no controller or kubelet runs, so pods are stored but never started.
 start_kube() {
-  local dir=$1 port token
-  start etcd
+  local dir=$1 etcd=etcd${1##*/kube} port token
+  start "$etcd"
   port=$(port "$dir" https)
   if [[ ! -f $dir/token ]]; then
     openssl genrsa -out "$dir/service-account.key" 2048 2>/dev/null
@@ -145,7 +145,7 @@ start_kube() {
   fi
   token=$(<"$dir/token")
   echo "$token,admin,admin,system:masters" >"$dir/tokens.csv"
-  launch "$dir" kube-apiserver --etcd-servers "$(<"$state/etcd/url")" --cert-dir "$dir" \
+  launch "$dir" kube-apiserver --etcd-servers "$(<"$state/$etcd/url")" --cert-dir "$dir" \
     --bind-address 127.0.0.1 --secure-port "$port" --advertise-address 127.0.0.1 \
     --endpoint-reconciler-type none --service-cluster-ip-range 10.0.0.0/16 \
     --authorization-mode RBAC --token-auth-file "$dir/tokens.csv" \
@@ -165,8 +165,8 @@ YAML
 }
 
 server_dir() {
-  [[ $1 =~ ^(couch-[0-9]+|node-[123]|epmd|minio|etcd|kube)$ ]] ||
-    die "unknown server '$1'; choose from couch-N, minio, kube and node-1 to node-3"
+  [[ $1 =~ ^(couch-[0-9]+|node-[123]|epmd|minio|(etcd|kube)(-[0-9]+)?)$ ]] ||
+    die "unknown server '$1'; choose from couch-N, minio, kube, kube-N and node-1 to node-3"
   echo "$state/$1"
 }
 
@@ -201,6 +201,7 @@ stop() {
 wipe() {
   stop "$1"
   rm -rf "$state/$1/data"
+  if [[ $1 == kube* ]]; then wipe "etcd${1#kube}"; fi
 }
 
 # Writes $state/env, which points the usual clients at whichever servers have started.

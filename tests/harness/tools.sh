@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Installs pinned programs into .tools/ and links them into .tools/bin.
 
-mkdir -p "$root/.tools"
+mkdir -p "${root:?}/.tools"
 # Resolved, because conda writes the path into what it installs and .tools may be a link.
 tools=$(cd "$root/.tools" && pwd -P)
 export PATH="$tools/bin:$PATH"
@@ -12,7 +12,7 @@ declare -A packages=(
   [minio]="minio-server=2025.01.20.14.49.07"
   [kubernetes]="etcd=3.4.16 kubernetes-server=1.34.3 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 openssl=3"
   [couchbackup]="nodejs=22 zstd=1.5"
-  [checks]="shellcheck=0.11.0 actionlint=1.7.12 cargo-deny=0.19.0 lua=5.4 prometheus=2.34.0"
+  [checks]="shellcheck=0.11.0 actionlint=1.7.12 cargo-deny=0.19.0 lua=5.4"
   [buildah]="buildah=1.43.0"
 )
 declare -A npm_packages=([couchbackup]="@cloudant/couchbackup@2.11.12")
@@ -21,9 +21,12 @@ declare -A programs=(
   [minio]="minio"
   [kubernetes]="etcd kube-apiserver kubectl helm openssl"
   [couchbackup]="node zstd couchbackup couchrestore"
-  [checks]="shellcheck actionlint cargo-deny lua promtool"
+  [checks]="shellcheck actionlint cargo-deny lua"
   [buildah]="buildah"
 )
+
+# conda-forge has neither. The first of these Debian packages that exists holds the program.
+declare -A debian_packages=([promtool]="promtool prometheus" [netavark]="netavark")
 
 find_conda() {
   command -v micromamba || command -v mamba || command -v conda ||
@@ -31,9 +34,32 @@ find_conda() {
 Install micromamba with:  \"\${SHELL}\" <(curl -L https://micro.mamba.pm/install.sh)"
 }
 
+# Unpacks one program from its Debian or Ubuntu package, which needs no root.
+install_debian_program() (
+  local program=$1 prefix=$tools/$1 package
+  exec 9>"$tools/.$program.lock"
+  flock 9
+  command -v "$program" >/dev/null && return
+  command -v apt-get >/dev/null || die "install $program with your package manager, and put it on PATH"
+
+  say "installing $program"
+  rm -rf "$prefix"
+  mkdir -p "$prefix/lists/partial" "$tools/bin"
+  cd "$prefix" || return
+  local apt=(apt-get -qq -o "Dir::State::Lists=$prefix/lists" -o "Dir::Cache=$prefix" -o "APT::Sandbox::User=$(id -un)")
+  "${apt[@]}" update >&2
+  for package in ${debian_packages[$program]}; do
+    if "${apt[@]}" download "$package" 2>download.log; then break; fi
+  done
+  compgen -G '*.deb' >/dev/null || die "cannot download $program: $(<download.log)"
+  dpkg-deb --extract ./*.deb .
+  install "$(find usr -type f -name "$program" -perm -u+x)" "$tools/bin/$program"
+  rm -rf "$prefix"
+)
+
 install_group() (
   local group=$1 prefix=$tools/$1 conda program specs
-  [[ -v packages[$group] ]] || die "unknown tool group '$group'; choose from: ${!packages[*]}"
+  [[ -v packages[$group] ]] || die "unknown tool group '$group'; see 'harness --help'"
   local wanted="${packages[$group]} ${npm_packages[$group]-} ${programs[$group]}"
   exec 9>"$tools/.$group.lock"
   flock 9
