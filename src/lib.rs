@@ -6,6 +6,7 @@ pub mod calendar;
 pub mod cli;
 pub mod clock;
 pub mod couch;
+pub mod lifecycle;
 pub mod marker;
 pub mod plan;
 pub mod progress;

@@ -3,7 +3,7 @@
 //! State lives with the data, so a rebuilt cluster carries on from the same YAML. Any member of
 //! the database can overwrite the marker, so it records progress and never stands in for a check.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use chrono::{DateTime, Utc};
@@ -15,9 +15,10 @@ pub const SEAL_ID: &str = "_design/0-timebox-seal";
 /// The `_security` key that switches the seal on.
 pub const SEAL_KEY: &str = "timebox_sealed";
 /// Starts the id of a write that tests the seal.
-pub const PROBE_PREFIX: &str = "timebox-seal-probe:";
-/// Starts the id of a design doc whose indexes are being built before a swap.
-pub const STAGING_PREFIX: &str = "_design/timebox-staging-";
+pub const PROBE_PREFIX: &str = "timebox-seal-probe-";
+/// Starts the id of a design doc whose indexes are being built before a swap. It sorts late,
+/// because Mango breaks a tie between two indexes by name.
+pub const STAGING_PREFIX: &str = "_design/zz-timebox-staging-";
 
 /// Whether a leaf revision is Timebox's own, and so never copied, archived, restored, compared
 /// or counted as a write.
@@ -113,9 +114,9 @@ pub struct Provisioning {
     pub complete: bool,
     /// Whether the box was still upcoming when it was last brought up to date.
     pub upcoming: bool,
-    /// What Timebox last wrote, by id. Any other design doc is somebody else's.
-    pub design_docs: BTreeMap<String, String>,
-    /// The digest of the `_security` that Timebox last wrote.
+    /// By id, the digests of what Timebox wrote or was about to. Any other version is somebody else's.
+    pub design_docs: BTreeMap<String, BTreeSet<String>>,
+    /// The digest of a `_security` that may be replaced: the default, or one that Timebox wrote.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub security: Option<String>,
 }
@@ -152,6 +153,19 @@ pub struct Quiet {
 pub struct HighestCount {
     pub documents: u64,
     pub purges: u64,
+}
+
+impl HighestCount {
+    /// The record after seeing `self`.
+    pub fn highest(self, recorded: Option<Self>) -> Self {
+        match recorded {
+            Some(recorded) if self.purges <= recorded.purges => Self {
+                documents: self.documents.max(recorded.documents),
+                ..recorded
+            },
+            _ => self,
+        }
+    }
 }
 
 /// Unreadable progress starts again from the beginning, and does not cost the box its owner.

@@ -1,0 +1,167 @@
+//! Makes a box refuse writes while it retires.
+//!
+//! A seal only narrows the race with writers: some writes land after it, and any admin can remove
+//! it. The recheck before the delete carries the safety.
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::shards::shards;
+use crate::couch::{Class, Database, Error};
+use crate::marker::{PROBE_PREFIX, SEAL_ID, SEAL_KEY};
+
+const REFUSAL: &str = "This database has expired, and Timebox has sealed it against writes.";
+const ATTEMPTS: usize = 3;
+/// More conflicting revisions of the seal than replication could plausibly leave.
+const MOST_CONFLICTS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seal {
+    /// Every shard refused a write, with the seal's own message.
+    Proven,
+    Unproven,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    #[serde(rename = "_rev")]
+    rev: String,
+    #[serde(default)]
+    validate_doc_update: Value,
+}
+
+pub async fn seal(db: &Database, partitioned: bool) -> Result<Seal, Error> {
+    let mut security = db.security().await?;
+    if !security.0.contains_key(SEAL_KEY) {
+        security.0.insert(SEAL_KEY.into(), true.into());
+        db.set_security(&security).await?;
+    }
+    let keeps_key = db.security().await?.0.contains_key(SEAL_KEY);
+    let validator = if keeps_key {
+        validator_on_key()
+    } else {
+        validator_on_name(db)
+    };
+    for attempt in 0..ATTEMPTS {
+        let stored = stored(db).await?;
+        let is_written = stored
+            .as_ref()
+            .is_some_and(|doc| doc.validate_doc_update == *validator);
+        // A shard can go on using a stale list of validators until a design doc changes again.
+        if !is_written || attempt > 0 {
+            let doc = json!({
+                "language": "javascript",
+                "options": { "partitioned": false },
+                "autoupdate": false,
+                "validate_doc_update": validator,
+            });
+            write(db, doc, stored).await?;
+        }
+        if refuses_on_every_shard(db, partitioned).await? {
+            return Ok(Seal::Proven);
+        }
+    }
+    Ok(Seal::Unproven)
+}
+
+/// Does nothing to a box that is not sealed. Says whether there was a seal.
+pub async fn unseal(db: &Database) -> Result<bool, Error> {
+    let mut was_sealed = false;
+    // The key goes last, because it is what shows a half-finished unsealing to the planner.
+    for _ in 0..MOST_CONFLICTS {
+        let Some(stored) = stored(db).await? else {
+            break;
+        };
+        write(db, json!({ "_deleted": true }), Some(stored)).await?;
+        was_sealed = true;
+    }
+    let security = db.security().await?;
+    if security.0.contains_key(SEAL_KEY) {
+        db.set_security(&security.without_seal()).await?;
+        was_sealed = true;
+    }
+    Ok(was_sealed)
+}
+
+/// Whether the seal is still as it was written.
+pub async fn is_sealed(db: &Database) -> Result<bool, Error> {
+    Ok(match stored(db).await? {
+        Some(doc) if doc.validate_doc_update == *validator_on_key() => {
+            db.security().await?.0.contains_key(SEAL_KEY)
+        }
+        Some(doc) => doc.validate_doc_update == *validator_on_name(db),
+        None => false,
+    })
+}
+
+/// `_security` never replicates, so a replica that receives this design doc stays writable.
+fn validator_on_key() -> String {
+    validator(&format!("security && security.{SEAL_KEY}"))
+}
+
+/// For a server that drops unknown `_security` keys. It spares replicas with another name.
+fn validator_on_name(db: &Database) -> String {
+    validator(&format!("user.db === {}", json!(db.name())))
+}
+
+fn validator(condition: &str) -> String {
+    let refusal = json!({ "forbidden": REFUSAL });
+    format!("function (doc, old, user, security) {{ if ({condition}) throw({refusal}); }}")
+}
+
+async fn stored(db: &Database) -> Result<Option<Stored>, Error> {
+    db.get(&[SEAL_ID]).cost(Class::Read, 1).optional().await
+}
+
+async fn write(db: &Database, mut doc: Value, over: Option<Stored>) -> Result<(), Error> {
+    if let Some(stored) = over {
+        doc["_rev"] = stored.rev.into();
+    }
+    match db
+        .put(&[SEAL_ID])
+        .cost(Class::Write, 1)
+        .json_body(&doc)
+        .json::<IgnoredAny>()
+        .await
+    {
+        // A retry meets its own first attempt. Both callers look again afterwards.
+        Err(error) if error.status() != Some(409) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Tries to write a tombstone to each shard, which is all that an open one would keep.
+async fn refuses_on_every_shard(db: &Database, partitioned: bool) -> Result<bool, Error> {
+    #[derive(Deserialize)]
+    struct Row {
+        reason: Option<String>,
+    }
+
+    let mut probes = Vec::new();
+    for shard in shards(db).await? {
+        let Some(key) = shard.key(|n| format!("{PROBE_PREFIX}{n}")) else {
+            return Ok(false);
+        };
+        let id = if partitioned { format!("{key}:0") } else { key };
+        probes.push(json!({ "_id": id, "_deleted": true }));
+    }
+    for batch in probes.chunks(db.couch().batch_size(Class::Write, probes.len())) {
+        let request = db.post(&["_bulk_docs"]).cost(Class::Write, batch.len());
+        let rows: Vec<Row> = match request.json_body(&json!({ "docs": batch })).json().await {
+            Ok(rows) => rows,
+            // One of the application's validators is broken, and fails every write.
+            Err(error) if error.status() == Some(500) => return Ok(false),
+            Err(error) => return Err(error),
+        };
+        if rows
+            .iter()
+            .filter(|row| row.reason.as_deref() == Some(REFUSAL))
+            .count()
+            != batch.len()
+        {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
