@@ -105,6 +105,24 @@ impl Security {
         self
     }
 
+    /// Whether it keeps anonymous users out. Cloudant goes by its own key unless told not to.
+    pub fn is_private(&self, on_cloudant: bool) -> bool {
+        if !on_cloudant || self.0.get("couchdb_auth_only") == Some(&Value::Bool(true)) {
+            return self.names_members();
+        }
+        let anonymous = self
+            .0
+            .get("cloudant")
+            .and_then(|users| users["nobody"].as_array());
+        anonymous.is_none_or(Vec::is_empty)
+    }
+
+    /// Whether it grants nothing to anybody in particular, as in a new database.
+    pub fn is_default(&self) -> bool {
+        let admins_only = serde_json::json!({ "roles": ["_admin"] });
+        self.0.values().all(|group| *group == admins_only)
+    }
+
     /// On CouchDB, a database whose `_security` names no members is open to everyone.
     pub fn names_members(&self) -> bool {
         let listed = |kind| {
@@ -185,7 +203,6 @@ impl Database {
     }
 
     /// Sent once: a retry would not be covered by the checks made before it.
-    #[allow(dead_code)]
     pub(crate) async fn delete_for_good(&self) -> Result<(), Error> {
         self.request(Method::DELETE, &[])
             .once()

@@ -42,6 +42,7 @@ pub struct Request {
     length: u64,
     cost: Option<(Class, u32)>,
     limit: usize,
+    patience: Duration,
     retry: bool,
     invalid: Option<String>,
 }
@@ -115,6 +116,7 @@ impl Request {
             length: 0,
             cost: None,
             limit: DEFAULT_REPLY_LIMIT,
+            patience: couch.timeout(),
             retry: true,
             invalid,
         }
@@ -166,6 +168,12 @@ impl Request {
         self
     }
 
+    /// How long the server may stay silent, in place of the client's setting.
+    pub fn patience(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
+    }
+
     /// Sends it a single time, whatever happens.
     pub fn once(mut self) -> Self {
         self.retry = false;
@@ -201,7 +209,7 @@ impl Request {
         self.retrying(|| async {
             let mut reply = self.send().await?;
             // Only silence is timed otherwise, which a trickle of bytes would never trip.
-            let deadline = self.couch.timeout() * 5;
+            let deadline = self.patience * 5;
             let body = tokio::time::timeout(deadline, reply.bytes(self.limit)).await;
             let body = body.map_err(|_| reply.unusable("it took too long to arrive"))??;
             parse(&reply, body).map_err(|cause| reply.unusable(cause))
@@ -286,7 +294,7 @@ impl Request {
             builder = builder.body(body);
         }
         tracing::trace!(target: "timebox::http", "{}", self.as_curl());
-        let patience = couch.timeout();
+        let patience = self.patience;
         let sending = Duration::from_secs(self.length / SLOWEST_UPLOAD);
         let target = format!("{request} on {}", self.url.origin().ascii_serialization());
         let response = within(patience + sending, &target, builder.send()).await;
@@ -316,7 +324,7 @@ impl Request {
     }
 
     async fn refusal(&self, mut reply: Reply, authorization: Option<&HeaderValue>) -> Refusal {
-        let body = tokio::time::timeout(self.couch.timeout(), reply.bytes(ERROR_REPLY_LIMIT)).await;
+        let body = tokio::time::timeout(self.patience, reply.bytes(ERROR_REPLY_LIMIT)).await;
         let body = body.ok().and_then(Result::ok).unwrap_or_default();
         let body: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
         let clean = |text: &str| -> String {

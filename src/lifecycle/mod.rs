@@ -1,4 +1,20 @@
 //! Carries out what the planner decides, against CouchDB and the store.
 
+pub mod design;
+mod error;
+mod events;
+mod grace;
+mod observe;
+mod owned;
+mod provision;
+mod rotation;
 pub mod seal;
+mod server;
 mod shards;
+
+pub use error::Error;
+pub use events::{Event, EventKind, Events};
+pub use observe::Observer;
+pub use provision::Inheritance;
+pub use rotation::{Findings, Rotation};
+pub use server::Server;
