@@ -4,17 +4,19 @@ use std::fmt;
 use std::ops::{Add, Sub};
 
 use chrono::{Datelike, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta, Timelike};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Dates stop here in both directions, well inside what `chrono` can add an offset to.
 const FARTHEST_YEAR: i64 = 100_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// A week is an ISO week, from Monday.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Period {
     Hour,
     Day,
-    /// An ISO week, from Monday.
     Week,
+    #[default]
     Month,
     Quarter,
     Year,

@@ -2,6 +2,7 @@
 
 mod completions;
 pub mod connect;
+mod crds;
 pub mod output;
 
 use std::io::IsTerminal;
@@ -32,12 +33,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Crds(crds::Args),
     Completions(completions::Args),
 }
 
 impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Crds(args) => crds::run(args),
             Self::Completions(args) => completions::run(args),
         }
     }

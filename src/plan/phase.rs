@@ -2,14 +2,27 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    Hash,
 )]
 pub enum Phase {
     /// Its period has not begun.
     Upcoming,
+    /// Its period is running.
     Current,
     /// Its period is over, and it is kept.
     Retained,
@@ -19,8 +32,11 @@ pub enum Phase {
     Expired,
     /// From the seal on.
     Archiving,
+    /// It is archived under `ArchiveOnly`, and kept.
     Archived,
+    /// A restore is filling it.
     Restoring,
+    /// A restore keeps it from retiring.
     Restored,
     /// It has one of the collection's names, and does not belong to it.
     #[default]

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 
 use chrono::{DateTime, TimeDelta, Utc};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::calendar::Calendar;
@@ -40,10 +42,11 @@ pub enum DesignSource {
 }
 
 /// Which boxes follow a ConfigMap or a template database.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum ApplyTo {
     Upcoming,
     /// The current box and the upcoming ones.
+    #[default]
     Current,
     /// Every box that is not sealed.
     All,
@@ -62,8 +65,9 @@ pub struct Retention {
     pub paused: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum RetireAction {
+    #[default]
     ArchiveAndDelete,
     ArchiveOnly,
     DeleteWithoutArchive,
@@ -79,9 +83,10 @@ impl RetireAction {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Verification {
     /// Read the archive back, and compare every body with a second read of the database.
+    #[default]
     Compare,
     /// Read the archive back, and compare its revisions with the database's.
     ReadBack,
