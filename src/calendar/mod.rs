@@ -1,14 +1,18 @@
 //! Periods, their names and their time zones. Pure: time is passed in.
 
 mod format;
+mod moment;
 mod period;
+mod window;
 
-use chrono::{DateTime, TimeZone, Utc};
+use chrono::{DateTime, NaiveDateTime, TimeZone, Utc};
 use chrono_tz::{GapInfo, Tz};
 
 use format::Format;
 pub use format::{LONGEST_FORMAT, LONGEST_PREFIX, SEPARATORS, is_database_name};
+pub use moment::read_epoch;
 pub use period::{Period, Slot};
+pub use window::{Window, WindowError};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -85,7 +89,11 @@ impl Calendar {
 
     /// The first instant at which the local clock has reached the period.
     pub fn start(&self, slot: Slot) -> DateTime<Utc> {
-        let local = self.period.start_of(slot);
+        self.instant(self.period.start_of(slot))
+    }
+
+    /// The first instant at which the local clock has reached `local`.
+    fn instant(&self, local: NaiveDateTime) -> DateTime<Utc> {
         let shown = self.zone.from_local_datetime(&local).earliest();
         shown
             .or_else(|| GapInfo::new(&local, &self.zone)?.end)
