@@ -60,6 +60,8 @@ pub struct Marker {
     pub pin: Option<Pin>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restore: Option<RestoreRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub split: Option<SplitRecord>,
     #[serde(default, deserialize_with = "or_default")]
     pub provisioning: Provisioning,
     #[serde(default, deserialize_with = "or_default")]
@@ -73,6 +75,7 @@ impl Marker {
             id: uuid::Uuid::new_v4().simple().to_string(),
             pin: None,
             restore: None,
+            split: None,
             provisioning: Provisioning::default(),
             retirement: Retirement::default(),
         }
@@ -105,6 +108,32 @@ pub struct RestoreRecord {
     pub parts_done: u64,
     /// Whether the box was compared with those archives and found to hold all of them.
     pub complete: bool,
+}
+
+/// What `timebox split` has put into a box.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SplitRecord {
+    /// The database that is being split.
+    pub source: String,
+    /// Where its documents' times were read from.
+    pub rule: String,
+    /// Whether the last run that wrote here found the box to hold all that it should.
+    pub complete: bool,
+    /// How many periods just before this one had no documents, and so got no box.
+    pub empty_before: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<SplitCheckpoint>,
+}
+
+/// How far the boxes of one window are known to match the source.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SplitCheckpoint {
+    /// A digest of the source's incarnation, the window and its boxes' ids.
+    pub scope: String,
+    /// The source's update sequence.
+    pub seq: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ mod owned;
 mod provision;
 mod rotation;
 pub mod seal;
+mod seed;
 mod server;
 mod shards;
 
@@ -17,4 +18,5 @@ pub use events::{Event, EventKind, Events};
 pub use observe::Observer;
 pub use provision::Inheritance;
 pub use rotation::{Findings, Rotation};
+pub use seed::SeededBox;
 pub use server::Server;

@@ -127,7 +127,7 @@ pub(super) async fn provision(
 }
 
 /// Returns the digest of the box's `_security`, if that is now what Timebox wants it to be.
-async fn secure(
+pub(super) async fn secure(
     owned: &mut OwnedBox,
     policy: &Policy,
     timing: Timing,

@@ -12,8 +12,10 @@ const INDEX_FIELDS: [&str; 5] = ["language", "options", "views", "indexes", "nou
 pub struct DesignDoc(Map<String, Value>);
 
 impl DesignDoc {
-    /// Drops what belongs to one stored copy: its id, its history and how its attachments are kept.
+    /// Drops what belongs to one stored copy: its id, its history, a passing exemption from its
+    /// validator, and how its attachments are kept.
     pub fn new(mut fields: Map<String, Value>) -> Self {
+        super::exemption::reinstate(&mut fields);
         let attachments = fields.shift_remove("_attachments");
         fields.retain(|key, _| !key.starts_with('_'));
         if let Some(Value::Object(mut attachments)) = attachments.filter(|all| *all != json!({})) {

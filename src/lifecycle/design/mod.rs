@@ -2,11 +2,13 @@
 
 mod check;
 mod doc;
+mod exemption;
 mod source;
 mod staging;
 mod sync;
 
 pub use doc::{DesignDoc, digest};
+pub use exemption::{end_exemption, exempt};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;

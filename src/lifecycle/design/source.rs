@@ -114,19 +114,8 @@ fn parse_file(key: &str, id: &str, text: &str) -> Result<Map<String, Value>, Str
 
 /// The winning revision of each live design doc, Timebox's own included, with its attachments.
 pub async fn stored(db: &Database) -> Result<BTreeMap<String, Stored>, Error> {
-    #[derive(Deserialize)]
-    struct Row {
-        id: String,
-        doc: Map<String, Value>,
-    }
-
-    let request = db
-        .get(&["_design_docs"])
-        .query("include_docs", true)
-        .limit(LARGEST_REPLY);
-    let listing: Listing<Row> = request.cost(Class::Query, 1).json().await?;
     let mut all = BTreeMap::new();
-    for Row { id, mut doc } in listing.rows {
+    for (id, mut doc) in listed(db).await? {
         if doc.contains_key("_attachments") {
             let request = db
                 .get(&[&id])
@@ -148,6 +137,26 @@ pub async fn stored(db: &Database) -> Result<BTreeMap<String, Stored>, Error> {
         );
     }
     Ok(all)
+}
+
+/// The same as the server has them, with stubs for attachments.
+pub(super) async fn listed(db: &Database) -> Result<Vec<(String, Map<String, Value>)>, Error> {
+    #[derive(Deserialize)]
+    struct Row {
+        id: String,
+        doc: Map<String, Value>,
+    }
+
+    let request = db
+        .get(&["_design_docs"])
+        .query("include_docs", true)
+        .limit(LARGEST_REPLY);
+    let listing: Listing<Row> = request.cost(Class::Query, 1).json().await?;
+    Ok(listing
+        .rows
+        .into_iter()
+        .map(|row| (row.id, row.doc))
+        .collect())
 }
 
 /// Changes whenever a design doc does, and is cheaper to get than the docs.
