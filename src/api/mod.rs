@@ -7,6 +7,7 @@ mod account;
 mod collection;
 mod duration;
 mod error;
+pub mod manifests;
 mod policy;
 pub mod resolve;
 mod restore;
@@ -65,7 +66,7 @@ fn created(object: &impl kube::Resource) -> Option<chrono::DateTime<chrono::Utc>
 }
 
 /// Text without its BOM.
-fn decode(bytes: &[u8]) -> Option<String> {
+fn read_text(bytes: impl std::io::Read) -> std::io::Result<String> {
     let mut reader = encoding_rs_io::DecodeReaderBytesBuilder::new();
-    std::io::read_to_string(reader.strip_bom(true).utf8_passthru(true).build(bytes)).ok()
+    std::io::read_to_string(reader.strip_bom(true).utf8_passthru(true).build(bytes))
 }

@@ -211,8 +211,8 @@ impl SecretValues {
             key: key.into(),
             problem,
         };
-        let text = super::decode(bytes)
-            .ok_or_else(|| bad("is not text; a value under `data` is base64-encoded once"))?;
+        let text = super::read_text(&bytes[..])
+            .map_err(|_| bad("is not text; a value under `data` is base64-encoded once"))?;
         match text.trim_end_matches(['\r', '\n']) {
             "" => Err(bad("is empty")),
             text => Ok(text.into()),
@@ -227,7 +227,7 @@ pub fn texts(config_map: ConfigMap) -> BTreeMap<String, String> {
     let binary = config_map.binary_data.into_iter().flatten();
     data.map(|(key, text)| (key, text.into_bytes()))
         .chain(binary.map(|(key, bytes)| (key, bytes.0)))
-        .map(|(key, bytes)| (key, super::decode(&bytes).unwrap_or_default()))
+        .map(|(key, bytes)| (key, super::read_text(&bytes[..]).unwrap_or_default()))
         .collect()
 }
 

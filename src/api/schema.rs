@@ -10,7 +10,9 @@ use serde_json::{Value, json};
 use super::status::NEVER_OBSERVED;
 use super::{CouchAccount, Error, Result, TimeBoxRestore, TimeBoxedCollection, rules};
 
-const OPENAPI_PATH: &str = "/openapi/v3/apis/timebox.dev/v1alpha1";
+pub const GROUP: &str = "timebox.dev";
+pub const API_VERSION: &str = "timebox.dev/v1alpha1";
+
 const OPENAPI_TIMEOUT: Duration = Duration::from_secs(30);
 /// A collection's name goes into a label's value.
 const LONGEST_COLLECTION_NAME: usize = 63;
@@ -150,7 +152,7 @@ fn tidy(schema: &mut Schema) {
 /// `TimeBoxedCollection spec.retention.holds`. The API server may have dropped them from what was
 /// applied. Every signed-in client may read the OpenAPI document, so this needs no RBAC rule.
 pub async fn missing_fields(client: &kube::Client) -> Result<Vec<String>> {
-    let request = http::Request::get(OPENAPI_PATH).body(Vec::new());
+    let request = http::Request::get(format!("/openapi/v3/apis/{API_VERSION}")).body(Vec::new());
     let reply = client.request::<Value>(request.expect("a valid request"));
     let failed = |cause: String| Error::Kubernetes {
         what: "the schemas of the CRDs, which `timebox crds` prints,".into(),

@@ -11,7 +11,8 @@ use crate::couch::{self, Couch, Credentials, IAM_TOKEN_URL, Limits, Rates, Setti
 #[command(next_help_heading = "Server")]
 pub struct ServerArgs {
     /// The server, as https://USER:PASSWORD@HOST:PORT. For IAM, set CLOUDANT_IAM_API_KEY
-    #[arg(long, env = "COUCH_URL", hide_env_values = true)]
+    /// [default: the account's with --collection, else COUCH_URL]
+    #[arg(long)]
     url: Option<String>,
     /// Where to exchange CLOUDANT_IAM_API_KEY for a token
     #[arg(long, env = "CLOUDANT_IAM_TOKEN_URL", default_value = IAM_TOKEN_URL, value_name = "URL")]
@@ -39,7 +40,17 @@ pub struct ServerArgs {
 impl ServerArgs {
     /// Whether `--url` or `COUCH_URL` names a server.
     pub fn is_given(&self) -> bool {
-        self.url.as_ref().is_some_and(|url| !url.trim().is_empty())
+        self.url().is_some()
+    }
+
+    /// Whether `--url` itself does.
+    pub fn is_explicit(&self) -> bool {
+        self.url.is_some()
+    }
+
+    fn url(&self) -> Option<String> {
+        let url = self.url.clone().or(std::env::var("COUCH_URL").ok());
+        url.filter(|url| !url.trim().is_empty())
     }
 
     pub async fn connect(&self) -> Result<Couch> {
@@ -47,10 +58,10 @@ impl ServerArgs {
     }
 
     pub fn settings(&self) -> Result<Settings> {
-        let url = self.url.as_deref().filter(|_| self.is_given());
+        let url = self.url();
         let url =
             url.context("no server is named; give --url or --collection, or set COUCH_URL")?;
-        let (url, in_url) = couch::parse_url(url)?;
+        let (url, in_url) = couch::parse_url(&url)?;
         let key = std::env::var("CLOUDANT_IAM_API_KEY").unwrap_or_default();
         let credentials = match key.trim() {
             "" => in_url,

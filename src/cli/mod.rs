@@ -1,5 +1,6 @@
 //! The command line: one file a command.
 
+pub mod collection;
 mod completions;
 pub mod connect;
 mod crds;
