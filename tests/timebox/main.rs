@@ -1,4 +1,5 @@
 //! Tests against real servers. Run them with `make test`.
 
 mod harness;
+mod install;
 mod support;

@@ -40,10 +40,7 @@ impl CouchServer {
     /// A server with default settings and only `_replicator` and `_users`, until the last clone is
     /// dropped. The pool grows when all are taken, so leasing several cannot deadlock.
     pub async fn lease() -> Self {
-        let (id, lease) = (1..=32)
-            .map(|number| format!("couch-{number}"))
-            .find_map(|id| harness::try_lock(&id).map(|lease| (id, lease)))
-            .expect("fewer than 32 servers are leased at once");
+        let (id, lease) = harness::lease("couch");
         let server = Self::attach(&id, Arc::new(lease)).await;
         server.reset_config().await;
         server.reset_databases().await;

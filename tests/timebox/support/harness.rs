@@ -25,15 +25,17 @@ pub fn read_state(path: &str) -> String {
     text.trim().to_owned()
 }
 
-/// Runs `harness VERB SERVER...`.
+/// `harness VERB SERVER...`.
+pub fn command(verb: &str, servers: &[&str]) -> std::process::Command {
+    let mut command = std::process::Command::new(repository("tests/harness/harness"));
+    command.env("TIMEBOX_HARNESS", variable("TIMEBOX_HARNESS"));
+    command.arg(verb).args(servers);
+    command
+}
+
 pub async fn control(verb: &str, servers: &[&str]) {
-    let output = tokio::process::Command::new(repository("tests/harness/harness"))
-        .env("TIMEBOX_HARNESS", variable("TIMEBOX_HARNESS"))
-        .arg(verb)
-        .args(servers)
-        .output()
-        .await
-        .expect("the harness runs");
+    let mut command = tokio::process::Command::from(command(verb, servers));
+    let output = command.output().await.expect("the harness runs");
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{verb} {servers:?}: {errors}");
 }
@@ -48,6 +50,14 @@ pub async fn start(server: &str) -> String {
 pub fn try_lock(name: &str) -> Option<File> {
     let file = File::create(state(&format!("{name}.lock"))).expect("the harness is up");
     file.try_lock().is_ok().then_some(file)
+}
+
+/// The first of `KIND-1`, `KIND-2`... that no other test holds.
+pub fn lease(kind: &str) -> (String, File) {
+    (1..=32)
+        .map(|number| format!("{kind}-{number}"))
+        .find_map(|id| try_lock(&id).map(|lease| (id, lease)))
+        .expect("fewer than 32 servers are leased at once")
 }
 
 pub async fn lock(name: &str) -> File {

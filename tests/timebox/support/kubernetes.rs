@@ -30,13 +30,45 @@ pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
         .unwrap_or(&Value::Null)
 }
 
+/// An empty API server, for a test that installs CRDs or runs an operator on every namespace.
+/// It takes seconds to start, and is stopped when dropped.
+pub struct ApiServer {
+    id: String,
+    lease: fs::File,
+}
+
+impl ApiServer {
+    pub async fn lease() -> Self {
+        let (id, lease) = harness::lease("kube");
+        harness::control("wipe", &[&id]).await;
+        Self { id, lease }
+    }
+
+    pub async fn namespace(&self) -> Namespace {
+        Namespace::create_on(&self.id).await
+    }
+}
+
+impl Drop for ApiServer {
+    fn drop(&mut self) {
+        // The harness stops it at its own exit, should this fail.
+        let _ = harness::command("wipe", &[&self.id]).status();
+    }
+}
+
 impl Namespace {
     /// A new namespace on a server that has the definitions in `crds/`.
     pub async fn create() -> Self {
-        harness::start("kube").await;
+        let namespace = Self::create_on("kube").await;
+        namespace.install_definitions().await;
+        namespace
+    }
+
+    async fn create_on(server: &str) -> Self {
+        harness::start(server).await;
         let name = harness::unique_name();
-        let kubeconfig = harness::state(&format!("kube/{name}.config"));
-        let text = harness::read_state("kube/config")
+        let kubeconfig = harness::state(&format!("{server}/{name}.config"));
+        let text = harness::read_state(&format!("{server}/config"))
             .replace("namespace: default", &format!("namespace: {name}"));
         fs::write(&kubeconfig, &text).unwrap();
         let config = Kubeconfig::from_yaml(&text).unwrap();
@@ -60,7 +92,6 @@ impl Namespace {
         )
         .await
         .unwrap();
-        namespace.install_definitions().await;
         namespace
     }
 
@@ -120,11 +151,21 @@ impl Namespace {
     }
 
     pub async fn apply_object(&self, object: &Value) -> Result<Value, String> {
+        self.apply_with(object, PatchParams::apply("test")).await
+    }
+
+    /// What applying would give. Nothing is stored, so no operator acts on it.
+    pub async fn dry_run(&self, object: &Value) -> Result<Value, String> {
+        self.apply_with(object, PatchParams::apply("test").dry_run())
+            .await
+    }
+
+    async fn apply_with(&self, object: &Value, params: PatchParams) -> Result<Value, String> {
         let mut object = object.clone();
         object["metadata"]["namespace"] = json!(self.name);
         let [kind, name] =
             [&object["kind"], &object["metadata"]["name"]].map(|field| field.as_str().unwrap());
-        let params = PatchParams::apply("test").force().validation_strict();
+        let params = params.force().validation_strict();
         outcome(
             self.api(kind)
                 .patch(name, &params, &Patch::Apply(&object))
@@ -228,7 +269,8 @@ impl Namespace {
     }
 
     pub fn kubectl(&self, args: impl IntoIterator<Item = impl AsRef<std::ffi::OsStr>>) -> Program {
-        let kubectl = Program::new("kubectl").env("KUBECACHEDIR", harness::state("kube/cache"));
+        let cache = self.kubeconfig.with_extension("cache");
+        let kubectl = Program::new("kubectl").env("KUBECACHEDIR", cache);
         kubectl.kube(self).args(args)
     }
 }

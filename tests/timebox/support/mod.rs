@@ -19,7 +19,7 @@ pub use bucket::Bucket;
 pub use couch::{CouchCluster, CouchServer, encode};
 pub use data::{Dataset, Ids, Shape};
 pub use dump::{Attachment, Dump, Leaf};
-pub use kubernetes::{Namespace, condition};
+pub use kubernetes::{ApiServer, Namespace, condition};
 pub use program::{Output, Program, Running, timebox};
 pub use proxy::{Call, ClosedPort, Logged, Proxy};
 pub use reply::Reply;
