@@ -142,3 +142,6 @@ impl Calendar {
         self.format.overlaps(&other.format)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use chrono::{DateTime, Utc};
 
 use super::Policy;
+use crate::calendar::Slot;
 
 /// Why a database is wanted, most urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +28,23 @@ pub struct Want {
     pub budget: u32,
 }
 
+impl Want {
+    /// The box that lies `ahead` periods after the `current` one.
+    pub fn new(policy: &Policy, budget: u32, current: Slot, ahead: u32) -> Self {
+        let slot = current + i64::from(ahead);
+        Self {
+            need: match ahead {
+                0 => Need::Current,
+                1 => Need::Next,
+                _ => Need::Ahead(ahead),
+            },
+            due: policy.calendar.start(slot),
+            name: policy.calendar.name(slot),
+            budget,
+        }
+    }
+}
+
 /// What a collection can do about a full budget.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Offer {
@@ -41,20 +59,7 @@ pub fn wants(policy: &Policy, budget: u32, now: DateTime<Utc>) -> impl Iterator<
     let current = policy.calendar.slot_at(now);
     (0..=policy.create_ahead)
         .filter(|_| !policy.suspend)
-        .map(move |ahead| {
-            let slot = current + i64::from(ahead);
-            let need = match ahead {
-                0 => Need::Current,
-                1 => Need::Next,
-                _ => Need::Ahead(ahead),
-            };
-            Want {
-                need,
-                due: policy.calendar.start(slot),
-                name: policy.calendar.name(slot),
-                budget,
-            }
-        })
+        .map(move |ahead| Want::new(policy, budget, current, ahead))
 }
 
 /// The databases that may be created, in any order, given all that exist on the server.

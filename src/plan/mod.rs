@@ -8,6 +8,7 @@ mod phase;
 mod policy;
 mod publication;
 mod standing;
+pub mod timeline;
 
 pub use budget::{Need, Offer, Want, early_expiries, grant, wants};
 pub use collection::{Action, Plan, Provision, Step, Timing, plan};
