@@ -3,6 +3,7 @@
 //! `docs/architecture.md` explains how the modules fit together.
 
 pub mod api;
+pub mod archive;
 pub mod calendar;
 pub mod cli;
 pub mod clock;

@@ -7,6 +7,7 @@ mod grace;
 mod observe;
 mod owned;
 mod provision;
+pub mod restore;
 mod rotation;
 pub mod seal;
 mod seed;

@@ -1,0 +1,206 @@
+//! Decides whether a database may be restored into, and keeps its marker while it is.
+
+use super::super::seal::unseal;
+use super::{Done, Error};
+use crate::archive::{self, Listing};
+use crate::couch::{CreateOptions, Database, DatabaseInfo};
+use crate::marker::{Marker, Owner, Pin, RestoreRecord, Retirement};
+use crate::progress::Progress;
+
+/// A database with more documents than this holds some that are not Timebox's own.
+const MOST_OWN_RECORDS: u64 = 1000;
+
+/// A request to restore into a database.
+pub(super) struct Claim {
+    /// Archive ids, or a file's fingerprint. Only a run with the same ones may carry on.
+    pub sources: Vec<String>,
+    /// `None` creates it with the server's defaults, and takes it with any.
+    pub create: Option<CreateOptions>,
+    /// Whether the database has the name that it was archived under.
+    pub is_own_name: bool,
+    pub owner: Option<Owner>,
+    pub pin: Pin,
+}
+
+/// A database whose marker says that this restore is under way.
+pub(super) struct Target {
+    pub db: Database,
+    pub parts_done: u64,
+    marker_id: String,
+}
+
+impl Claim {
+    /// The database to fill, or why there is nothing to write.
+    pub async fn make(self, db: &Database) -> Result<Result<Target, Done>, Error> {
+        let refuse = |problem: String| {
+            Err(Error::TargetNotEmpty {
+                database: db.name().to_owned(),
+                problem,
+            })
+        };
+        if db.info().await?.is_none() {
+            db.create(self.create.unwrap_or_default()).await?;
+        }
+        let marker = db.marker().await?;
+        let present_owner = marker.as_ref().and_then(|marker| marker.owner.clone());
+        let is_owned = self.owner.is_some() && present_owner == self.owner;
+        let record = marker.as_ref().and_then(|marker| marker.restore.clone());
+        let record = record.filter(|record| record.archives == self.sources);
+        // A collection may have adopted a box that was restored without an owner.
+        if let Some(other) =
+            present_owner.filter(|_| !is_owned && (self.owner.is_some() || record.is_none()))
+        {
+            return refuse(format!("belongs to the collection {other}"));
+        }
+        if let (Some(record), Some(marker)) = (record, &marker) {
+            keep(db, marker, self.owner, self.pin).await?;
+            return Ok(match record.complete {
+                true => Err(Done::AlreadyRestored),
+                false => Ok(Target {
+                    db: db.background(),
+                    parts_done: record.parts_done,
+                    marker_id: marker.id.clone(),
+                }),
+            });
+        }
+
+        let info = existing(db).await?;
+        if has_held_documents(db, &info).await? {
+            return match marker {
+                Some(marker) if marker.is_restoring() => {
+                    refuse("holds an unfinished restore from another source".into())
+                }
+                Some(marker) if is_owned && self.is_own_name => {
+                    keep(db, &marker, None, self.pin).await?;
+                    Ok(Err(Done::StillExisted))
+                }
+                _ => refuse(format!(
+                    "is not empty: it holds {} documents and {} deleted ones",
+                    info.doc_count, info.doc_del_count
+                )),
+            };
+        }
+        if self
+            .create
+            .is_some_and(|wanted| wanted.partitioned != info.partitioned)
+        {
+            let (is, was) = if info.partitioned {
+                ("is", "was not")
+            } else {
+                ("is not", "was")
+            };
+            return refuse(format!("{is} partitioned, and the archived database {was}"));
+        }
+        let fresh = Marker {
+            pin: Some(self.pin),
+            restore: Some(RestoreRecord {
+                archives: self.sources,
+                ..RestoreRecord::default()
+            }),
+            ..Marker::fresh(self.owner)
+        };
+        // Unsealed first: a later run finds the new marker, which knows of no seal.
+        unseal(db).await?;
+        db.set_marker(&fresh).await?;
+        Ok(Ok(Target {
+            db: db.background(),
+            parts_done: 0,
+            marker_id: fresh.id,
+        }))
+    }
+}
+
+impl Target {
+    pub async fn record(&self, parts_done: u64) -> Result<(), Error> {
+        self.update(|_, record| record.parts_done = parts_done)
+            .await
+    }
+
+    pub async fn complete(&self) -> Result<(), Error> {
+        self.update(|marker, record| (record.complete, marker.provisioning.complete) = (true, true))
+            .await
+    }
+
+    async fn update(
+        &self,
+        edit: impl FnOnce(&mut Marker, &mut RestoreRecord),
+    ) -> Result<(), Error> {
+        let replaced = || Error::TargetReplaced(self.db.name().to_owned());
+        let marker = self
+            .db
+            .marker()
+            .await?
+            .filter(|marker| marker.id == self.marker_id);
+        let mut marker = marker.ok_or_else(replaced)?;
+        let mut record = marker.restore.take().ok_or_else(replaced)?;
+        edit(&mut marker, &mut record);
+        marker.restore = Some(record);
+        Ok(self.db.set_marker(&marker).await?)
+    }
+}
+
+/// Unseals and pins a box of `owner` that still exists, and says whether `db` is one. A box that
+/// has never held a document, or is half restored, is not: it is a target to fill.
+pub async fn pin_existing(db: &Database, owner: &Owner, pin: Pin) -> Result<bool, Error> {
+    let marker = db.marker().await?;
+    let Some(marker) =
+        marker.filter(|marker| marker.owner.as_ref() == Some(owner) && !marker.is_restoring())
+    else {
+        return Ok(false);
+    };
+    let exists = marker.restore.is_some() || has_held_documents(db, &existing(db).await?).await?;
+    if exists {
+        keep(db, &marker, None, pin).await?;
+    }
+    Ok(exists)
+}
+
+/// Removes a box's pin, so that it retires as usual, and gives the pin that it had.
+pub async fn release(db: &Database) -> Result<Option<Pin>, Error> {
+    let Some(mut marker) = db.marker().await? else {
+        return existing(db).await.map(|_| None);
+    };
+    let pin = marker.pin.take();
+    if pin.is_some() {
+        db.set_marker(&marker).await?;
+    }
+    Ok(pin)
+}
+
+/// The pin goes first, since it is what stops a retirement that is under way. The record of the
+/// seal goes last, so that a crash cannot leave a seal that nobody knows of.
+async fn keep(db: &Database, marker: &Marker, owner: Option<Owner>, pin: Pin) -> Result<(), Error> {
+    let mut pinned = marker.clone();
+    pinned.owner = pinned.owner.or(owner);
+    // The end of a TimeBoxRestore must not release a box that a person is holding.
+    if marker.pin != Some(Pin::Cli) {
+        pinned.pin = Some(pin);
+    }
+    if pinned != *marker {
+        db.set_marker(&pinned).await?;
+    }
+    unseal(db).await?;
+    if std::mem::take(&mut pinned.retirement) != Retirement::default() {
+        db.set_marker(&pinned).await?;
+    }
+    Ok(())
+}
+
+async fn existing(db: &Database) -> Result<DatabaseInfo, Error> {
+    let info = db.info().await?;
+    Ok(info.ok_or_else(|| archive::Error::NoDatabase(db.name().to_owned()))?)
+}
+
+/// A tombstone counts: it would hide or conflict with the restored document.
+async fn has_held_documents(db: &Database, info: &DatabaseInfo) -> Result<bool, Error> {
+    Ok(match info.documents() {
+        0 => false,
+        count @ ..=MOST_OWN_RECORDS => {
+            let counts = Listing::take(db, None, count, &Progress::default())
+                .await?
+                .counts;
+            counts.own_records < count || counts.revisions > 0
+        }
+        _ => true,
+    })
+}
