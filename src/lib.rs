@@ -10,6 +10,7 @@ pub mod clock;
 pub mod couch;
 pub mod lifecycle;
 pub mod marker;
+pub mod operator;
 pub mod plan;
 pub mod progress;
 pub mod store;

@@ -5,6 +5,7 @@ mod completions;
 pub mod connect;
 mod crds;
 pub mod output;
+mod run;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -34,6 +35,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Args),
     Crds(crds::Args),
     Completions(completions::Args),
 }
@@ -41,6 +43,7 @@ enum Command {
 impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Run(args) => run::run(args).await,
             Self::Crds(args) => crds::run(args),
             Self::Completions(args) => completions::run(args),
         }

@@ -1,4 +1,4 @@
-use crate::{couch, store};
+use crate::{archive, couch, store};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -6,6 +6,8 @@ pub enum Error {
     Couch(#[from] couch::Error),
     #[error(transparent)]
     Store(#[from] store::Error),
+    #[error(transparent)]
+    Archive(#[from] archive::Error),
     #[error(
         "no slot is free for {name}: the server has {count} databases and the budget is {budget}; raise `budget.maxDatabases`, lower `retention.minKeep` or delete other databases"
     )]
@@ -50,6 +52,7 @@ impl Error {
         match self {
             Self::Couch(error) => error.reason(),
             Self::Store(error) => error.reason(),
+            Self::Archive(error) => error.reason(),
             Self::BudgetFull { .. } | Self::CapReached { .. } => "BudgetFull",
             Self::NoDesignSource(_) => "DesignSourceMissing",
             Self::Changed { .. } => "BoxChanged",

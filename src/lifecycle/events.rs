@@ -23,6 +23,7 @@ pub enum EventKind {
     Deleted,
     ReceiptNotStored,
     Restored,
+    RestoreIncomplete,
     Released,
     Vanished,
 }
@@ -31,7 +32,11 @@ impl EventKind {
     pub fn is_warning(self) -> bool {
         matches!(
             self,
-            Self::SealUnproven | Self::ArchiveIncomplete | Self::ReceiptNotStored | Self::Vanished
+            Self::SealUnproven
+                | Self::ArchiveIncomplete
+                | Self::RestoreIncomplete
+                | Self::ReceiptNotStored
+                | Self::Vanished
         )
     }
 }

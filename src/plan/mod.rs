@@ -18,3 +18,6 @@ pub use phase::Phase;
 pub use policy::{ApplyTo, DesignSource, Policy, Retention, RetireAction, Verification};
 pub use publication::Publication;
 pub use standing::{Standing, expiry, standing};
+
+#[cfg(test)]
+mod tests;

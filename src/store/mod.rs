@@ -136,6 +136,13 @@ impl Store {
     }
 }
 
+/// Clones are equal. Two stores made apart are not, since their credentials may differ.
+impl PartialEq for Store {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
 impl fmt::Display for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &*self.0 {

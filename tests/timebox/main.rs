@@ -2,4 +2,6 @@
 
 mod harness;
 mod install;
+mod operator;
+mod rig;
 mod support;

@@ -1,0 +1,250 @@
+//! Takes an expired, quiet box through sealing, archiving and verifying, up to the last recheck.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::observe::read_box;
+use super::owned::OwnedBox;
+use super::recheck::{Cleared, Evidence};
+use super::seal::{self, Seal};
+use super::{Error, EventKind, Events, copies, grace};
+use crate::archive::{self, Snapshot, Verified};
+use crate::calendar::Slot;
+use crate::clock::Clock;
+use crate::couch::{Database, DatabaseInfo};
+use crate::plan::{
+    Circumstances, Now, Policy, Retention, Standing, Verification, describe, standing,
+};
+use crate::progress::Progress;
+use crate::store::Store;
+
+/// Writes that passed validation before the seal can commit after it, slow uploads above all.
+const LONGEST_SETTLING: Duration = Duration::from_secs(120);
+
+/// Says whether a box may still be retired. Its answers must not come from a cache.
+pub trait Authority: Sync {
+    /// The collection as it stands now. [`Error::Withdrawn`] if it is gone, is suspended, has
+    /// moved to another server or store, or is no longer this process's to run.
+    fn mandate(&self) -> impl Future<Output = Result<Mandate, Error>> + Send;
+
+    /// Whether this process leads at this instant.
+    fn leads(&self) -> bool;
+}
+
+pub struct Mandate {
+    pub policy: Policy,
+    /// The databases that a TimeBoxRestore asks for.
+    pub restores: BTreeSet<String>,
+}
+
+pub struct Retirement<'a, A> {
+    pub db: &'a Database,
+    pub slot: Slot,
+    /// Where archives go. Needed by the actions that archive.
+    pub store: Option<&'a Store>,
+    pub authority: &'a A,
+    pub clock: &'a Clock,
+    pub events: &'a Events,
+    pub progress: &'a Progress,
+}
+
+/// A box that was found expired and quiet a moment ago.
+pub(super) struct Due {
+    pub owned: OwnedBox,
+    pub info: DatabaseInfo,
+    pub policy: Policy,
+    pub retention: Retention,
+}
+
+impl<'a, A: Authority> Retirement<'a, A> {
+    /// Everything before the delete. It may be dropped at any point and run again.
+    /// `None` when the retention's action keeps the box.
+    pub async fn prepare(&self) -> Result<Option<Cleared<'a>>, Error> {
+        let mut due = self.still_due().await?;
+        let outcome = match due.retention.action.deletes() {
+            true => self.clear_for_deletion(&mut due).await.map(Some),
+            false => self.archive_only(&mut due).await.map(|()| None),
+        };
+        if let Err(Error::Changed { what, .. }) = &outcome {
+            self.start_over(due.owned, what).await?;
+        }
+        outcome
+    }
+
+    /// Steps 1 and 2, by the live resources, both clocks and the stored marker.
+    pub(super) async fn still_due(&self) -> Result<Due, Error> {
+        let Mandate { policy, restores } = self.authority.mandate().await?;
+        let found = read_box(self.db, self.slot, None, Some(false)).await?;
+        let (state, info) = found.ok_or_else(|| Error::Withdrawn("the database is gone".into()))?;
+        let now = Now {
+            server: self.db.couch().time().await?,
+            operator: self.clock.now(),
+        };
+        let archive = self.store.map(Store::to_string);
+        let standing = standing(
+            &policy,
+            &state,
+            &Circumstances {
+                now,
+                restores,
+                early: None,
+                archive,
+            },
+        );
+        match (&standing, &state.marker, &policy.retention) {
+            (Standing::Due { .. }, Some(marker), Some(retention)) if !policy.suspend => {
+                let owned = OwnedBox {
+                    db: self.db.clone(),
+                    marker: marker.clone(),
+                };
+                Ok(Due {
+                    owned,
+                    info,
+                    retention: retention.clone(),
+                    policy,
+                })
+            }
+            (Standing::Unmanaged { .. } | Standing::Adoptable, ..) => {
+                Err(Error::changed(self.db, "its marker was replaced"))
+            }
+            _ => Err(Error::Withdrawn(describe(&policy, &state, &standing))),
+        }
+    }
+
+    async fn archive_only(&self, due: &mut Due) -> Result<(), Error> {
+        let store = self.working_store().await?;
+        self.archive(due, store).await?;
+        due.owned
+            .update(|marker| marker.retirement.archived_to = Some(store.to_string()))
+            .await
+    }
+
+    async fn clear_for_deletion(&self, due: &mut Due) -> Result<Cleared<'a>, Error> {
+        // A box stays writable for as long as it is plain that it could not be deleted.
+        copies::check_nodes(self.db.couch()).await?;
+        let (evidence, sealed_at) = if due.retention.action.archives() {
+            let store = self.working_store().await?;
+            let sealed_at = self.seal(due).await?;
+            (
+                Evidence::Archive(Box::new(self.archive(due, store).await?), store),
+                sealed_at,
+            )
+        } else {
+            // Nothing would keep a write that slips in around the seal, so any write must show.
+            let snapshot = Snapshot::take(&self.db.background()).await?;
+            self.require_quiet(due).await?;
+            (
+                Evidence::Unchanged(Box::new(snapshot)),
+                self.seal(due).await?,
+            )
+        };
+        self.progress.start("waiting", None);
+        let settling = due
+            .retention
+            .grace_period
+            .to_std()
+            .unwrap_or_default()
+            .min(LONGEST_SETTLING);
+        tokio::time::sleep_until(sealed_at + settling).await;
+        self.progress.start("rechecking", None);
+        self.recheck(due, evidence).await
+    }
+
+    async fn working_store(&self) -> Result<&'a Store, Error> {
+        let store = self
+            .store
+            .ok_or_else(|| Error::Withdrawn("the collection names no archive".into()))?;
+        store.probe().await?;
+        Ok(store)
+    }
+
+    /// Returns when the seal was last seen to hold. An earlier process's word does not count.
+    async fn seal(&self, due: &mut Due) -> Result<Instant, Error> {
+        self.progress.start("sealing", None);
+        let was_sealed = due.owned.marker.retirement.sealed && seal::is_sealed(self.db).await?;
+        if !was_sealed {
+            self.require_quiet(due).await?;
+        }
+        let seen = grace::count(&due.info);
+        let marked = due.owned.update(|marker| {
+            marker.retirement.sealed = true;
+            marker.retirement.highest = Some(seen.highest(marker.retirement.highest));
+        });
+        marked.await?;
+        match seal::seal(self.db, due.info.partitioned).await? {
+            Seal::Proven if was_sealed => {}
+            Seal::Proven => self.events.emit(EventKind::Sealed, self.db.name(), "is sealed, and refuses writes"),
+            Seal::Unproven => self.events.emit(
+                EventKind::SealUnproven,
+                self.db.name(),
+                "is sealed, but not every shard was seen to refuse a write; any write still stops its deletion",
+            ),
+        }
+        Ok(Instant::now())
+    }
+
+    async fn require_quiet(&self, due: &Due) -> Result<(), Error> {
+        match (&due.owned.marker.retirement.quiet, self.db.info().await?) {
+            (Some(quiet), Some(info)) if !grace::was_written(self.db, quiet, &info).await? => {
+                Ok(())
+            }
+            _ => Err(Error::changed(self.db, "a document was written")),
+        }
+    }
+
+    async fn archive(&self, due: &Due, store: &Store) -> Result<Verified, Error> {
+        let calendar = &due.policy.calendar;
+        let options = archive::Options {
+            period: Some((calendar.start(self.slot), calendar.end(self.slot))),
+            compare: due.retention.verify == Verification::Compare,
+            now: self.clock.now(),
+        };
+        let verified = match archive::ensure(self.db, store, options, self.progress).await {
+            Err(error) if error.is_source_changed() => return Err(Error::changed(self.db, error)),
+            verified => verified?,
+        };
+        let (name, manifest) = (self.db.name(), verified.manifest());
+        self.events.emit(
+            EventKind::Archived,
+            name,
+            format_args!("is archived and verified in {store} as {}", manifest.id),
+        );
+        if !manifest.omissions.is_empty() {
+            let omitted = itertools::join(&manifest.omissions, ", ");
+            self.events.emit(
+                EventKind::ArchiveIncomplete,
+                name,
+                format_args!("was archived without what the server refuses to show: {omitted}"),
+            );
+        }
+        Ok(verified)
+    }
+
+    /// Back to step 1. The seal is ours to remove even if the marker was lost, unless the box now
+    /// has another owner, who may have sealed it.
+    async fn start_over(&self, mut owned: OwnedBox, why: &str) -> Result<(), Error> {
+        let marker = self.db.marker().await?;
+        let owner = marker.as_ref().and_then(|marker| marker.owner.as_ref());
+        if owner.is_some_and(|owner| Some(owner) != owned.marker.owner.as_ref())
+            || self.db.info().await?.is_none()
+        {
+            return Ok(());
+        }
+        // The grace period ends before the seal does, so that a crash in between cannot skip it.
+        if marker.is_some_and(|marker| marker.id == owned.marker.id) {
+            owned
+                .update(|marker| marker.retirement.quiet = None)
+                .await?;
+        }
+        if seal::unseal(self.db).await? {
+            self.events.emit(
+                EventKind::Unsealed,
+                self.db.name(),
+                format_args!("accepts writes again, and was not deleted: {why}"),
+            );
+        }
+        Ok(())
+    }
+}
