@@ -66,8 +66,11 @@ async fn the_binary_serves_probes_and_metrics_and_logs_json() {
         .await;
     rig.retiring("orders", json!({"keep": 1, "holds": ["orders_2020_02"]}))
         .await;
-    rig.collection("broken", json!({"timeZone": "Mars/Olympus"}))
-        .await;
+    rig.collection(
+        "broken",
+        json!({"database": {"security": {"members": {"names": ["app"]}, "timebox_sealed": true}}}),
+    )
+    .await;
     // The archive waits here, so that its progress can be seen.
     let (release, held) = tokio::sync::watch::channel(false);
     rig.store.hook(move |call| {

@@ -211,9 +211,12 @@ async fn a_failing_listing_is_never_read_as_an_empty_server() {
 #[tokio::test]
 async fn one_invalid_resource_or_damaged_box_does_not_stop_the_others() {
     let mut rig = Rig::at("2025-01-15").await;
-    // Only the operator's time zone database can tell that this does not exist.
-    rig.collection("broken", json!({"timeZone": "Mars/Olympus"}))
-        .await;
+    // CEL cannot see inside an object that keeps unknown fields, so only the operator refuses this.
+    rig.collection(
+        "broken",
+        json!({"database": {"security": {"members": {"names": ["app"]}, "timebox_sealed": true}}}),
+    )
+    .await;
     for name in ["orders_2024_09", "orders_2024_10", "orders_2024_12"] {
         rig.seed(name).await;
     }
@@ -227,7 +230,7 @@ async fn one_invalid_resource_or_damaged_box_does_not_stop_the_others() {
     rig.start();
     assert_mentions(
         &rig.reason("broken", "Stalled", "InvalidSpec").await["message"],
-        "Mars/Olympus",
+        "timebox_sealed",
     );
     rig.databases(&[
         "orders_2024_09",
