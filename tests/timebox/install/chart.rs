@@ -139,23 +139,12 @@ async fn install_and_upgrade(home: &Namespace, flags: &str) -> Value {
         &crd,
         fs::read_to_string(&crd)
             .unwrap()
-            .replace(" holds:", " older:"),
+            .replace("- tbc", "- older"),
     )
     .unwrap();
-    let has_holds = async || {
-        let definition = home.kubectl([
-            "get",
-            "crd",
-            "timeboxedcollections.timebox.dev",
-            "-o",
-            "json",
-        ]);
-        definition
-            .run()
-            .await
-            .success()
-            .stdout
-            .contains("\"holds\": {")
+    let crds_are_current = async || {
+        let diff = home.kubectl(["diff", "--server-side", "--force-conflicts", "-f"]);
+        diff.arg(repository("crds")).run().await.code == Some(0)
     };
     helm(&format!("install timebox {flags}"))
         .arg(older.path())
@@ -163,13 +152,13 @@ async fn install_and_upgrade(home: &Namespace, flags: &str) -> Value {
         .run()
         .await
         .success();
-    assert!(!has_holds().await);
+    assert!(!crds_are_current().await);
     helm(&format!("upgrade timebox charts/timebox {flags}"))
         .kube(home)
         .run()
         .await
         .success();
-    assert!(has_holds().await);
+    assert!(crds_are_current().await);
 
     let deployment = home.get("Deployment", "timebox").await.unwrap();
     assert_pod_is_restricted(home, &deployment).await;
