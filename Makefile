@@ -5,7 +5,7 @@ CA_BUNDLE ?= /etc/ssl/certs/ca-certificates.crt
 HOST = $(shell rustc --print host-tuple)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help demo test lint generate rootfs image image-demo
+.PHONY: help demo test bench lint generate rootfs image image-demo
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -18,6 +18,10 @@ demo: ## Rotate, archive, delete and restore on real servers; KEEP=1 leaves them
 test: ## Run the tests on real servers; T=name picks some
 	$(HARNESS) install couchdb minio kubernetes couchbackup checks promtool
 	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-4} $(HARNESS) run -- cargo test --locked $(T)
+
+bench: ## Time Timebox beside couchbackup, and at scale; B=peer/orders picks some
+	$(HARNESS) install couchdb minio kubernetes couchbackup
+	$(HARNESS) run -- cargo bench --locked --quiet --bench suite -- $(B)
 
 lint: ## Check formatting and run every linter
 	$(HARNESS) install checks kubernetes
