@@ -3,7 +3,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{AccountStatus, CaSecretRef, LocalRef, rules};
-use crate::couch::{Couch, Limits, Rates};
+use crate::couch::{Couch, Limits, Rates, is_cloudant_url};
 
 /// CouchDB's default `max_dbs_open`.
 const DEFAULT_BUDGET: u32 = 500;
@@ -144,9 +144,8 @@ impl CouchAccount {
 
     /// The budget as far as it can be known without asking the server.
     pub fn expected_max_databases(&self) -> u32 {
-        let url = url::Url::parse(&self.spec.url).ok();
-        let host = url.as_ref().and_then(|url| url.host_str());
-        self.budget_under(None, host.is_some_and(is_cloudant_host))
+        let url = url::Url::parse(&self.spec.url);
+        self.budget_under(None, url.is_ok_and(|url| is_cloudant_url(&url)))
     }
 
     fn budget_under(&self, cap: Option<u32>, is_cloudant: bool) -> u32 {
@@ -188,12 +187,6 @@ impl CouchAccount {
     pub(super) fn ca_secret_ref(&self) -> Option<&CaSecretRef> {
         self.spec.tls.as_ref()?.ca_secret_ref.as_ref()
     }
-}
-
-fn is_cloudant_host(host: &str) -> bool {
-    host.split('.')
-        .skip(1)
-        .any(|label| label.starts_with("cloudant"))
 }
 
 #[cfg(test)]

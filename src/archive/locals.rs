@@ -97,7 +97,7 @@ impl Reader {
             doc: &'a RawValue,
         }
 
-        let mut request = (self.db.get(&["_local_docs"]))
+        let mut request = (self.db.get(&["_local_docs"]).probe())
             .query("include_docs", true)
             .query("limit", self.limit)
             .limit(if self.limit > 1 {

@@ -117,7 +117,7 @@ impl Snapshot {
 
 impl State {
     async fn read(db: &Database) -> Result<Self, Error> {
-        let revs_limit = async { Ok(db.get(&["_revs_limit"]).json().await?) };
+        let revs_limit = async { Ok(db.get(&["_revs_limit"]).probe().json().await?) };
         let revs_limit = unless_refused(db, revs_limit.await)?;
         let local_digest = unless_refused(db, LocalDigest::of(db).await)?;
         let (marker, security) = tokio::try_join!(db.marker(), db.security())?;

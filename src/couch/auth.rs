@@ -8,18 +8,15 @@ use base64::engine::general_purpose::STANDARD;
 use http::HeaderValue;
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
-use serde::Deserialize;
 use url::Url;
 
-use super::Error;
-use super::request::read_bounded;
+use super::error::quote;
+use super::exchange::Attempt;
+use super::iam::{self, Token};
+use super::{Error, Refusal};
 
-pub const IAM_TOKEN_URL: &str = "https://iam.cloud.ibm.com/identity/token";
 /// CouchDB 3.4 locks a user out after five failed logins in five minutes. This allows four.
 const LOGIN_COOL_DOWN: Duration = Duration::from_secs(90);
-const TOKEN_TIMEOUT: Duration = Duration::from_secs(30);
-const TOKEN_REPLY_LIMIT: usize = 1 << 20;
-const LONGEST_TOKEN_LIFE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Debug, Default)]
 pub enum Credentials {
@@ -77,13 +74,6 @@ struct State {
     rejected: Option<(Instant, Error)>,
 }
 
-#[derive(Clone, Debug)]
-struct Token {
-    header: HeaderValue,
-    renew_at: Instant,
-    expires_at: Instant,
-}
-
 impl Authenticator {
     /// Takes effect for work that is already running, and ends any cool-down.
     pub fn set(&self, credentials: Credentials) {
@@ -105,28 +95,35 @@ impl Authenticator {
         }
     }
 
-    /// Notes that the server turned `header` down. Says whether another header is worth a try.
-    pub fn rejected(&self, header: Option<&HeaderValue>, error: &Error, renewed: bool) -> bool {
+    /// Notes that the server turned `header` down, and gives the request's error.
+    pub fn rejected(
+        &self,
+        header: Option<&HeaderValue>,
+        refusal: &Refusal,
+        attempt: Attempt,
+    ) -> Error {
         let mut state = self.state.lock();
-        let try_another = match &state.credentials {
-            Credentials::Anonymous => return false,
+        let error = Error::Unauthorized(refusal.to_string());
+        let may_be_stale = match &state.credentials {
+            Credentials::Anonymous => return error,
             Credentials::Basic { username, password } => Some(&basic(username, password)) != header,
             _ => {
-                state.token.take_if(|token| Some(&token.header) == header);
-                !renewed
+                let dropped = state.token.take_if(|token| Some(&token.header) == header);
+                dropped.is_none() || attempt == Attempt::First
             }
         };
-        if !try_another {
-            state.rejected = Some((Instant::now(), error.clone()));
+        if may_be_stale {
+            return Error::StaleCredentials(refusal.to_string());
         }
-        try_another
+        state.rejected = Some((Instant::now(), error.clone()));
+        error
     }
 
-    /// Removes the secrets in use from text that a server sent, in case it echoes them.
-    pub fn scrub(&self, text: &str, header: Option<&HeaderValue>) -> String {
+    /// Text from the server, made fit for a message even if it echoes the credentials.
+    pub fn quote(&self, text: &str, header: Option<&HeaderValue>) -> String {
         let state = self.state.lock();
         let sent = header.and_then(|header| header.to_str().ok()?.split(' ').nth(1));
-        scrub(
+        quote(
             text,
             &[sent.unwrap_or_default(), state.credentials.parts().1],
         )
@@ -141,7 +138,14 @@ impl Authenticator {
     }
 
     async fn bearer(&self, http: &reqwest::Client) -> Result<HeaderValue, Error> {
-        let _exchanging = self.exchanging.lock().await;
+        let held = self.state.lock().token.clone();
+        let valid = held.filter(|token| Instant::now() < token.expires_at);
+        let _exchanging = match (self.exchanging.try_lock(), valid) {
+            (Ok(turn), _) => turn,
+            // One request waits for a renewal, and the others go on with the old token.
+            (Err(_), Some(token)) => return Ok(token.header),
+            (Err(_), None) => self.exchanging.lock().await,
+        };
         let credentials = self.usable_credentials()?;
         let held = self.state.lock().token.clone();
         if let Some(token) = held
@@ -150,7 +154,12 @@ impl Authenticator {
         {
             return Ok(token.header.clone());
         }
-        let token = match (exchange(http, &credentials).await, held) {
+        let renewed = iam::token(http, &credentials).await;
+        let mut state = self.state.lock();
+        if state.credentials != credentials {
+            return Err(Error::StaleCredentials("the credentials changed".into()));
+        }
+        let token = match (renewed, state.token.take()) {
             (Ok(token), _) => Ok(token),
             // Renewing early exists so that an outage of IAM can be ridden out on the old token.
             (Err(_), Some(old)) if Instant::now() < old.expires_at => {
@@ -162,12 +171,9 @@ impl Authenticator {
             }
             (Err(error), _) => Err(error),
         };
-        let mut state = self.state.lock();
-        if state.credentials == credentials {
-            state.token = token.as_ref().ok().cloned();
-            if let Err(error @ Error::Unauthorized(_)) = &token {
-                state.rejected = Some((Instant::now(), error.clone()));
-            }
+        state.token = token.as_ref().ok().cloned();
+        if let Err(error @ Error::Unauthorized(_)) = &token {
+            state.rejected = Some((Instant::now(), error.clone()));
         }
         token.map(|token| token.header)
     }
@@ -175,101 +181,8 @@ impl Authenticator {
 
 fn basic(username: &str, password: &SecretString) -> HeaderValue {
     let pair = STANDARD.encode(format!("{username}:{}", password.expose_secret()));
-    sensitive(&format!("Basic {pair}")).expect("base64 is valid in a header")
-}
-
-fn sensitive(text: &str) -> Option<HeaderValue> {
-    let mut header = HeaderValue::from_str(text).ok()?;
+    let mut header =
+        HeaderValue::try_from(format!("Basic {pair}")).expect("base64 is valid in a header");
     header.set_sensitive(true);
-    Some(header)
-}
-
-fn scrub(text: &str, secrets: &[&str]) -> String {
-    let secrets = secrets.iter().filter(|secret| !secret.is_empty());
-    secrets.fold(text.to_owned(), |text, secret| {
-        text.replace(secret, "[redacted]")
-    })
-}
-
-async fn exchange(http: &reqwest::Client, credentials: &Credentials) -> Result<Token, Error> {
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Answer {
-        access_token: String,
-        expires_in: u64,
-        #[serde(rename = "errorMessage")]
-        error_message: String,
-    }
-
-    let compute_token;
-    let (url, form) = match credentials {
-        Credentials::IamKey { key, token_url } => (
-            token_url,
-            [
-                ("apikey", key.expose_secret()),
-                ("grant_type", "urn:ibm:params:oauth:grant-type:apikey"),
-                ("response_type", "cloud_iam"),
-            ],
-        ),
-        Credentials::TrustedProfile {
-            profile_id,
-            token_files,
-            token_url,
-        } => {
-            compute_token = read_compute_token(token_files).await?;
-            (
-                token_url,
-                [
-                    ("cr_token", compute_token.trim()),
-                    ("grant_type", "urn:ibm:params:oauth:grant-type:cr-token"),
-                    ("profile_id", profile_id.as_str()),
-                ],
-            )
-        }
-        _ => return Err(Error::Invalid("the credentials changed; try again".into())),
-    };
-    let request = format!("POST {url}");
-    let asked = Instant::now();
-    let sent = http
-        .post(url.clone())
-        .header("accept", "application/json")
-        .form(&form);
-    let response = sent.timeout(TOKEN_TIMEOUT).send().await;
-    let mut response = response.map_err(|error| Error::unreachable(&request, error))?;
-    let status = response.status().as_u16();
-    let body = read_bounded(&mut response, TOKEN_REPLY_LIMIT, TOKEN_TIMEOUT, &request).await?;
-    let answer: Answer = serde_json::from_slice(&body).unwrap_or_default();
-    let message = scrub(&answer.error_message, &[form[0].1]);
-    match (
-        status,
-        sensitive(&format!("Bearer {}", answer.access_token)),
-    ) {
-        (200, Some(header)) if !answer.access_token.is_empty() => {
-            let life = Duration::from_secs(answer.expires_in).min(LONGEST_TOKEN_LIFE);
-            Ok(Token {
-                header,
-                renew_at: asked + life.mul_f32(0.8),
-                expires_at: asked + life,
-            })
-        }
-        (400..=403, _) => Err(Error::Unauthorized(format!(
-            "{request} answered {status}: {message}"
-        ))),
-        _ => Err(Error::BadReply {
-            request,
-            cause: format!("status {status} and no token"),
-        }),
-    }
-}
-
-/// Read for each exchange, because the kubelet rotates it.
-async fn read_compute_token(files: &[PathBuf]) -> Result<String, Error> {
-    for file in files {
-        if let Ok(token) = tokio::fs::read_to_string(file).await {
-            return Ok(token);
-        }
-    }
-    Err(Error::Invalid(format!(
-        "a trusted profile needs a projected service account token, and none of {files:?} can be read; mount one there"
-    )))
+    header
 }

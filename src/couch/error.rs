@@ -3,6 +3,11 @@ use std::time::Duration;
 
 use http::{Method, StatusCode};
 
+const LONGEST_QUOTE: usize = 300;
+/// A shorter password, such as `admin`, is a piece of ordinary words, and blanking those would
+/// give it away.
+const SHORTEST_SECRET: usize = 6;
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// The server answered, and not with success.
@@ -10,6 +15,9 @@ pub enum Error {
     Refused(Box<Refusal>),
     #[error("{0}; check the credentials")]
     Unauthorized(String),
+    /// The request had no effect, and newer credentials are at hand.
+    #[error("{0}; the next try uses newer credentials")]
+    StaleCredentials(String),
     #[error("{request} failed: {cause}")]
     Unreachable { request: String, cause: String },
     #[error("{request} gave an unusable reply: {cause}")]
@@ -76,8 +84,10 @@ impl Error {
 
     /// Whether the same request might succeed a moment later.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Unreachable { .. } | Self::BadReply { .. })
-            || matches!(self.status(), Some(408 | 429 | 500 | 502..=599))
+        matches!(
+            self,
+            Self::Unreachable { .. } | Self::BadReply { .. } | Self::StaleCredentials(_)
+        ) || matches!(self.status(), Some(408 | 429 | 500 | 502..=599))
     }
 
     /// A short, stable name for conditions and metrics.
@@ -87,7 +97,7 @@ impl Error {
             Self::Unreachable { .. } => "ServerUnreachable",
             Self::Invalid(_) => "InvalidSettings",
             _ => match self.status() {
-                Some(403) => "PermissionDenied",
+                Some(401 | 403) => "PermissionDenied",
                 Some(429) => "RateLimited",
                 _ => "ServerError",
             },
@@ -98,9 +108,28 @@ impl Error {
         // The outermost message only repeats the URL; the causes say what happened.
         let error = error.without_url();
         let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
+        let causes: Vec<_> = causes.map(ToString::to_string).collect();
+        let mentions = |word| causes.iter().any(|cause| cause.contains(word));
+        let remedy = if mentions("UnknownIssuer") {
+            "; give the authority's certificate in tls.caSecretRef or --ca-file"
+        } else if mentions("tunnel") {
+            "; check the proxy in HTTPS_PROXY, or add the host to NO_PROXY"
+        } else {
+            ""
+        };
         Self::Unreachable {
             request: request.to_owned(),
-            cause: causes.last().map(ToString::to_string).unwrap_or_default(),
+            cause: causes.last().cloned().unwrap_or_default() + remedy,
         }
     }
+}
+
+/// A server's text as one short line, without `secrets`.
+pub(super) fn quote(text: &str, secrets: &[&str]) -> String {
+    let mut text = text.to_owned();
+    for secret in secrets.iter().filter(|it| it.len() >= SHORTEST_SECRET) {
+        text = text.replace(secret, "[redacted]");
+    }
+    let printable = text.chars().filter(|c| !c.is_control());
+    printable.take(LONGEST_QUOTE).collect()
 }

@@ -3,13 +3,21 @@
 mod auth;
 mod database;
 mod error;
+mod exchange;
+mod iam;
+mod reply;
 mod request;
 mod server;
+mod settings;
 mod throttle;
+mod trace;
 
-pub use auth::{Credentials, IAM_TOKEN_URL};
+pub use auth::Credentials;
 pub use database::{CreateOptions, Database, DatabaseInfo, Security, sequence_number};
 pub use error::{Error, Refusal};
-pub use request::{Reply, Request};
-pub use server::{Couch, ServerIdentity, Settings, parse_url};
+pub use iam::IAM_TOKEN_URL;
+pub use reply::Reply;
+pub use request::Request;
+pub use server::{Couch, ServerIdentity, is_cloudant_url};
+pub use settings::{Settings, parse_url};
 pub use throttle::{Class, Limits, Rates, Usage};

@@ -13,7 +13,9 @@ use url::Url;
 
 use super::auth::Authenticator;
 use super::throttle::{Lane, Throttle, Ticket};
-use super::{Class, Credentials, Database, DatabaseInfo, Error, Limits, Rates, Request, Usage};
+use super::{
+    Class, Credentials, Database, DatabaseInfo, Error, Limits, Rates, Request, Settings, Usage,
+};
 
 const NAMES_PER_PAGE: usize = 10_000;
 /// CouchDB's default `max_db_number_for_dbs_info_req`.
@@ -22,64 +24,17 @@ const INFOS_PER_REQUEST: usize = 100;
 const CAPACITY_UNIT: [u64; 3] = [100, 50, 5];
 /// Timebox takes a fifth of the capacity, and leaves the rest to the application.
 const CAPACITY_SHARE: u64 = 5;
+/// IBM documents no greeting for Gen2, so its hosts count as Cloudant whatever they say.
+const CLOUDANT_DOMAINS: [&str; 3] = [
+    ".cloudant.com",
+    ".cloudantnosqldb.appdomain.cloud",
+    ".dataservices.appdomain.cloud",
+];
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Settings {
-    /// Without credentials; see [`parse_url`].
-    pub url: Url,
-    pub credentials: Credentials,
-    /// PEM certificates to trust besides the system's.
-    pub ca: Option<Vec<u8>>,
-    /// A rate left unset is a fifth of the capacity on Cloudant, and unlimited elsewhere.
-    pub limits: Limits,
-    /// How long the server may stay silent during a request.
-    pub timeout: Duration,
-}
-
-impl Settings {
-    pub fn new(url: Url, credentials: Credentials) -> Self {
-        let timeout = Duration::from_secs(60);
-        Self {
-            url,
-            credentials,
-            ca: None,
-            limits: Limits::default(),
-            timeout,
-        }
-    }
-}
-
-/// Splits a server's URL from the credentials in it. Errors never repeat the text.
-pub fn parse_url(text: &str) -> Result<(Url, Credentials), Error> {
-    let invalid = |why: &str| {
-        Error::Invalid(format!(
-            "the server's URL {why}; write it like https://couchdb.example:6984, and percent-encode any special characters in a password"
-        ))
-    };
-    let mut url = Url::parse(text.trim()).map_err(|e| invalid(&format!("is not valid ({e})")))?;
-    if !matches!(url.scheme(), "http" | "https") {
-        return Err(invalid("must start with http:// or https://"));
-    }
-    if url.query().is_some() || url.fragment().is_some() || url.path().contains('@') {
-        return Err(invalid("must not have ?, # or @ after the host"));
-    }
-    let decode = |text| {
-        percent_encoding::percent_decode_str(text)
-            .decode_utf8_lossy()
-            .into_owned()
-    };
-    let credentials = match (url.username(), url.password()) {
-        ("", None) => Credentials::Anonymous,
-        (username, password) => Credentials::Basic {
-            username: decode(username),
-            password: decode(password.unwrap_or_default()).into(),
-        },
-    };
-    let _ = url.set_username("");
-    let _ = url.set_password(None);
-    let path = url.path().trim_end_matches('/').to_owned();
-    url.set_path(&path);
-    Ok((url, credentials))
+/// Whether IBM serves Cloudant at this address.
+pub fn is_cloudant_url(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_end_matches('.');
+    CLOUDANT_DOMAINS.iter().any(|domain| host.ends_with(domain))
 }
 
 /// Which server a database was on.
@@ -134,22 +89,7 @@ impl Couch {
 
     /// A client that has sent nothing yet. Call [`Self::discover`] before any other request.
     pub fn new(settings: Settings) -> Result<Self, Error> {
-        let bad_ca = || Error::Invalid("the CA holds no valid certificate; give it as PEM".into());
-        let roots = match &settings.ca {
-            Some(pem) => reqwest::Certificate::from_pem_bundle(pem)
-                .ok()
-                .filter(|roots| !roots.is_empty())
-                .ok_or_else(bad_ca)?,
-            None => Vec::new(),
-        };
-        let http = reqwest::Client::builder()
-            .user_agent(concat!("timebox/", env!("CARGO_PKG_VERSION")))
-            .redirect(reqwest::redirect::Policy::none())
-            .retry(reqwest::retry::never())
-            .connect_timeout(settings.timeout.min(Duration::from_secs(10)))
-            .tls_certs_merge(roots)
-            .build()
-            .map_err(|error| Error::unreachable("setting up TLS", error))?;
+        let http = settings.http_client()?;
         let auth = Authenticator::default();
         auth.set(settings.credentials);
         let shared = Shared {
@@ -179,7 +119,7 @@ impl Couch {
         let vendor = welcome["vendor"]["name"].as_str().unwrap_or_default();
         let mut facts = Facts {
             uuid: welcome["uuid"].as_str().map(String::from),
-            is_cloudant: vendor.contains("Cloudant"),
+            is_cloudant: vendor.contains("Cloudant") || is_cloudant_url(self.url()),
             database_cap: None,
         };
         let mut limits = self.shared.asked_limits;
@@ -212,6 +152,7 @@ impl Couch {
     async fn capacity(&self, kind: &str) -> Result<Value, Error> {
         match self
             .get(&["_api", "v2", "user", "capacity", kind])
+            .probe()
             .json::<Value>()
             .await
         {
@@ -247,6 +188,12 @@ impl Couch {
 
     pub fn is_cloudant(&self) -> bool {
         self.shared.facts.read().is_cloudant
+    }
+
+    /// The shards to ask for in a database made like one that has `shards`. Cloudant chooses for
+    /// itself, and may refuse to be told.
+    pub fn shards_like(&self, shards: Option<u32>) -> Option<u32> {
+        shards.filter(|_| !self.is_cloudant())
     }
 
     /// The most databases that the server says it allows.
@@ -355,5 +302,22 @@ impl Couch {
 
     pub(super) fn timeout(&self) -> Duration {
         self.shared.timeout
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_ibms_own_domains_are_taken_for_cloudant() {
+        let is = |host| is_cloudant_url(&format!("https://{host}").parse().unwrap());
+        assert!(is("a-bluemix.cloudantnosqldb.appdomain.cloud"));
+        assert!(is(
+            "a.private.abc.cloudant.eu-de.dataservices.appdomain.cloud"
+        ));
+        assert!(is("a.cloudant.com:443"));
+        assert!(!is("couchdb.cloudant-mirror.svc"));
+        assert!(!is("notcloudant.com"));
     }
 }

@@ -6,13 +6,17 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::time::Instant;
 
 const WINDOW: Duration = Duration::from_secs(1);
 /// Rotation's requests are small, and must not wait for a slot behind an archive's.
 const FOREGROUND_CONCURRENCY: usize = 16;
+/// How long a bulk request gives way. Many collections on a small plan can fill every window, and
+/// their boxes must still retire.
+const LONGEST_GIVING_WAY: Duration = Duration::from_secs(5);
 
 /// The quotas that Cloudant keeps apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -165,10 +169,7 @@ impl Window {
     async fn spend(&self, lane: Lane, units: u32) -> oneshot::Sender<()> {
         let wanted = units.clamp(1, self.rate);
         let permits = match lane {
-            Lane::Foreground => {
-                let permits = self.permits.clone().acquire_many_owned(wanted).await;
-                permits.expect("the semaphore is never closed")
-            }
+            Lane::Foreground => self.take_in_turn(wanted).await,
             Lane::Background => self.take_leftovers(wanted).await,
         };
         // A request that costs more than a whole window keeps the average by holding it longer.
@@ -185,15 +186,62 @@ impl Window {
         in_transit
     }
 
-    /// Never joins the semaphore's queue, so rotation is always ahead of an archive.
+    async fn take_in_turn(&self, wanted: u32) -> OwnedSemaphorePermit {
+        let permits = self.permits.clone().acquire_many_owned(wanted).await;
+        permits.expect("the semaphore is never closed")
+    }
+
+    /// Stays out of the semaphore's queue, so that rotation is ahead of an archive.
     async fn take_leftovers(&self, wanted: u32) -> OwnedSemaphorePermit {
         let _turn = self.background_turn.lock().await;
-        loop {
+        let since = Instant::now();
+        while since.elapsed() < LONGEST_GIVING_WAY {
             if let Ok(permits) = self.permits.clone().try_acquire_many_owned(wanted) {
                 return permits;
             }
             // The timeout covers permits handed back by a foreground request that was cancelled.
             let _ = tokio::time::timeout(WINDOW, self.returned.notified()).await;
+        }
+        self.take_in_turn(wanted).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures::poll;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn rotation_overtakes_an_archive_that_asked_first_and_both_wait_out_the_window() {
+        let window = Window::new(10);
+        let started = Instant::now();
+        window.spend(Lane::Background, 10).await;
+        let mut archive = pin!(window.spend(Lane::Background, 10));
+        assert!(poll!(&mut archive).is_pending());
+        tokio::select! {
+            biased;
+            _ = &mut archive => panic!("the archive went first"),
+            _ = window.spend(Lane::Foreground, 1) => assert!(started.elapsed() >= WINDOW),
+        }
+        archive.await;
+        assert!(started.elapsed() >= 2 * WINDOW);
+    }
+
+    #[tokio::test]
+    async fn an_archive_gets_a_turn_though_rotation_fills_every_window() {
+        let window = Window::new(1);
+        let rotate = || async {
+            for _ in 0..30 {
+                window.spend(Lane::Foreground, 1).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = futures::future::join(rotate(), rotate()) => panic!("the archive never ran"),
+            _ = window.spend(Lane::Background, 1) => {}
         }
     }
 }

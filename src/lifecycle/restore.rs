@@ -91,11 +91,11 @@ impl Restoration {
         &self.archives[self.archives.len() - 1]
     }
 
-    pub fn create_options(&self) -> CreateOptions {
+    pub fn create_options(&self, db: &Database) -> CreateOptions {
         let properties = &self.newest().manifest().properties;
         CreateOptions {
             partitioned: properties.partitioned,
-            shards: properties.shards,
+            shards: db.couch().shards_like(properties.shards),
         }
     }
 
@@ -127,7 +127,7 @@ impl Restoration {
         };
         let claim = Claim {
             sources: outcome.archives.clone(),
-            create: Some(self.create_options()),
+            create: Some(self.create_options(db)),
             is_own_name: db.name() == self.newest().manifest().database,
             owner,
             pin,
@@ -200,8 +200,9 @@ impl Restoration {
             return Ok(None);
         };
         let write = async {
-            if db.get(&["_revs_limit"]).json::<u64>().await? != limit {
+            if db.get(&["_revs_limit"]).probe().json::<u64>().await? != limit {
                 db.put(&["_revs_limit"])
+                    .probe()
                     .json_body(&limit)
                     .json::<IgnoredAny>()
                     .await?;

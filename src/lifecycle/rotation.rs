@@ -105,11 +105,9 @@ impl Rotation<'_> {
             Some(name) => Some(self.info(observer, name).await?),
             None => None,
         };
-        // Cloudant chooses the number of shards, and may refuse to be told.
-        let shards = model
-            .as_ref()
-            .filter(|_| !self.couch.is_cloudant())
-            .and_then(|model| model.shards);
+        let shards = self
+            .couch
+            .shards_like(model.as_ref().and_then(|model| model.shards));
         let options = CreateOptions {
             partitioned: self
                 .policy

@@ -228,7 +228,7 @@ impl Job<'_> {
         let wants = context.wants(&context.peers(connection));
         connection
             .server
-            .create(&db, restoration.create_options(), &wants)
+            .create(&db, restoration.create_options(&db), &wants)
             .await?;
         let outcome = restoration
             .run(&db, Some(owner.clone()), pin, &self.progress)
