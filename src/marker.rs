@@ -134,6 +134,8 @@ pub struct SplitCheckpoint {
     pub scope: String,
     /// The source's update sequence.
     pub seq: String,
+    /// The ids of the documents that did not match, in order.
+    pub open: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

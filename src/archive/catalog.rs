@@ -67,6 +67,19 @@ impl Selector {
     }
 }
 
+/// The names that have an archive. It reads no manifest.
+pub async fn databases(store: &Store) -> Result<BTreeSet<String>, Error> {
+    let keys = store.list("catalog").await?.into_keys();
+    let name = |key: String| Some(manifest_of(&key)?.0.replace('.', "/"));
+    Ok(keys.filter_map(name).collect())
+}
+
+/// The folder and the archive's id, if `key` is a manifest's within the catalog.
+fn manifest_of(key: &str) -> Option<(&str, &str)> {
+    let parts = key.strip_suffix(MANIFEST_ENDING)?.split_once('/');
+    parts.filter(|(_, id)| !id.contains(['.', '/']))
+}
+
 /// The archives of one database or of all, by name and then oldest first.
 pub async fn list(store: &Store, database: Option<&str>) -> Result<Vec<Entry>, Error> {
     let keys: BTreeSet<String> = match database.map(folder_name) {
@@ -80,7 +93,7 @@ pub async fn list(store: &Store, database: Option<&str>) -> Result<Vec<Entry>, E
         None => store.list("catalog").await?.into_keys().collect(),
     };
     let found = keys.iter().filter_map(|key| {
-        let (folder, id) = key.strip_suffix(MANIFEST_ENDING)?.split_once('/')?;
+        let (folder, id) = manifest_of(key)?;
         let has_receipt = keys.contains(&format!("{folder}/{id}{RECEIPT_ENDING}"));
         let read = read_entry(
             store.clone(),
@@ -88,7 +101,7 @@ pub async fn list(store: &Store, database: Option<&str>) -> Result<Vec<Entry>, E
             id.to_owned(),
             has_receipt,
         );
-        (!id.contains(['.', '/'])).then_some(read)
+        Some(read)
     });
     let reads = stream::iter(found.collect_vec())
         .buffered(READS_AT_ONCE)

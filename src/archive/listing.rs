@@ -1,9 +1,6 @@
 //! The leaf revisions of a database, from its changes feed, sorted in a temporary file.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::io;
 
 use ext_sort::{ExternalSorter, ExternalSorterBuilder, LimitedBufferBuilder};
 use serde::{Deserialize, Serialize};
@@ -11,11 +8,13 @@ use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
 use super::revision::order;
-use super::{Error, Task};
+use super::{Error, Spool, Spooler, Task};
 use crate::couch::{self, Class, Database};
 use crate::marker::is_own_record;
 use crate::progress::Progress;
 
+/// With more ids than this, CouchDB reads the whole feed to find them.
+pub const IDS_PER_LOOKUP: usize = 100;
 const ROWS_PER_PAGE: usize = 10_000;
 /// About 10 MB of entries are sorted in memory at a time.
 const ROWS_PER_RUN: u64 = 50_000;
@@ -37,7 +36,7 @@ pub struct Entry {
 /// Cheap to clone. Timebox's own records are counted and otherwise left out.
 #[derive(Clone, Debug)]
 pub struct Listing {
-    file: Arc<File>,
+    rows: Spool<(String, Vec<String>, bool)>,
     /// Where a later listing can carry on.
     pub last_seq: String,
     /// Whether it covers the whole database, and not only what changed since a sequence.
@@ -102,6 +101,39 @@ struct Change {
     rev: String,
 }
 
+impl From<Row> for Entry {
+    fn from(
+        Row {
+            id,
+            changes,
+            deleted,
+        }: Row,
+    ) -> Self {
+        let mut revs: Vec<String> = changes.into_iter().map(|change| change.rev).collect();
+        revs.sort_unstable();
+        revs.dedup();
+        revs.shrink_to_fit();
+        Self { id, revs, deleted }
+    }
+}
+
+/// Those of up to [`IDS_PER_LOOKUP`] documents that the database has, by id.
+pub async fn entries_of(db: &Database, ids: &[String]) -> Result<Vec<Entry>, Error> {
+    let request = (db.post(&["_changes"]))
+        .query("style", "all_docs")
+        .query("filter", "_doc_ids")
+        .query("seq_interval", IDS_PER_LOOKUP + 1)
+        .json_body(&serde_json::json!({ "doc_ids": ids }));
+    let page: Page = request.cost(Class::Query, 1).json().await?;
+    let by_id = page
+        .results
+        .into_iter()
+        .map(|row| (row.id.clone(), row.into()));
+    Ok(std::collections::BTreeMap::from_iter(by_id)
+        .into_values()
+        .collect())
+}
+
 impl Listing {
     /// Lists every document, or those that changed `since` a sequence. `documents` is about how
     /// many the database holds.
@@ -140,7 +172,7 @@ impl Listing {
             }
         }
         let _ = pages.send(None).await;
-        let sorted = sorting.finish().await.map_err(Error::scratch)?;
+        let sorted = sorting.finish().await?;
         Ok(Self {
             last_seq,
             is_whole: since.is_none(),
@@ -150,16 +182,8 @@ impl Listing {
 
     /// In archive order. It can be read any number of times, at once too.
     pub fn entries(&self) -> impl Iterator<Item = Result<Entry, Error>> + Send + use<> {
-        let file = SharedFile {
-            file: self.file.clone(),
-            position: 0,
-        };
-        let lines = BufReader::with_capacity(64 << 10, file).lines();
-        lines.map(|line| {
-            let line = line.map_err(Error::scratch)?;
-            let (id, revs, deleted) = serde_json::from_str(&line).map_err(Error::scratch)?;
-            Ok(Entry { id, revs, deleted })
-        })
+        let entry = |(id, revs, deleted)| Entry { id, revs, deleted };
+        self.rows.read().map(move |row| row.map(entry))
     }
 
     /// Each id and revision, in archive order.
@@ -210,7 +234,7 @@ async fn page(db: &Database, since: &str, limit: usize) -> Result<Page, couch::E
 }
 
 /// `None` ends the input. A channel that closes without it means that the caller has gone.
-fn sort(mut pages: mpsc::Receiver<Option<Vec<Row>>>, documents: u64) -> io::Result<Listing> {
+fn sort(mut pages: mpsc::Receiver<Option<Vec<Row>>>, documents: u64) -> Result<Listing, Error> {
     let mut rows = Vec::new().into_iter();
     let input = std::iter::from_fn(|| {
         while rows.len() == 0 {
@@ -219,31 +243,22 @@ fn sort(mut pages: mpsc::Receiver<Option<Vec<Row>>>, documents: u64) -> io::Resu
                 None => return Some(Err(io::Error::other("cancelled"))),
             }
         }
-        let Row {
-            id,
-            changes,
-            deleted,
-        } = rows.next()?;
-        let mut revs: Vec<String> = changes.into_iter().map(|change| change.rev).collect();
-        revs.sort_unstable();
-        revs.dedup();
-        revs.shrink_to_fit();
-        Some(Ok(Entry { id, revs, deleted }))
+        rows.next().map(|row| Ok(Entry::from(row)))
     });
     let run = ROWS_PER_RUN.max(documents / MOST_RUNS) as usize;
     let sorter: ExternalSorter<Entry, io::Error> = ExternalSorterBuilder::new()
         .with_threads_number(1)
         .with_buffer(LimitedBufferBuilder::new(run, false))
         .build()
-        .map_err(io::Error::other)?;
+        .map_err(Error::scratch)?;
     // The sort is stable, so a document's latest row comes last.
     let sorted = sorter.sort_by(input, |a, b| order(&a.id).cmp(&order(&b.id)));
-    let mut sorted = sorted.map_err(io::Error::other)?.peekable();
+    let mut sorted = sorted.map_err(Error::scratch)?.peekable();
 
-    let mut file = BufWriter::with_capacity(64 << 10, tempfile::tempfile()?);
+    let mut kept = Spooler::new()?;
     let (mut counts, mut digest, mut unsettled) = (Counts::default(), LeafDigest::default(), None);
     while let Some(entry) = sorted.next() {
-        let entry = entry.map_err(io::Error::other)?;
+        let entry = entry.map_err(Error::scratch)?;
         let is_own = is_own_record(&entry.id, entry.deleted);
         match sorted.peek() {
             Some(Ok(later)) if later.id == entry.id => {
@@ -257,31 +272,16 @@ fn sort(mut pages: mpsc::Receiver<Option<Vec<Row>>>, documents: u64) -> io::Resu
                 counts.deleted += u64::from(entry.deleted);
                 counts.revisions += entry.revs.len() as u64;
                 entry.revs.iter().for_each(|rev| digest.add(&entry.id, rev));
-                serde_json::to_writer(&mut file, &(entry.id, entry.revs, entry.deleted))?;
-                file.write_all(b"\n")?;
+                kept.push(&(entry.id, entry.revs, entry.deleted))?;
             }
         }
     }
     Ok(Listing {
-        file: Arc::new(file.into_inner()?),
+        rows: kept.finish()?,
         last_seq: String::new(),
         is_whole: false,
         counts,
         digest: digest.finish(),
         unsettled,
     })
-}
-
-/// The file has no name to open it by, so that a killed process leaves nothing behind.
-struct SharedFile {
-    file: Arc<File>,
-    position: u64,
-}
-
-impl Read for SharedFile {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.file.read_at(buffer, self.position)?;
-        self.position += count as u64;
-        Ok(count)
-    }
 }

@@ -3,7 +3,7 @@
 //! A range of `_all_docs` is the cheapest way to a body, and one query on Cloudant. `_bulk_get`
 //! fetches only what a range cannot give: ancestry, conflicts, tombstones and attachments.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use bytes::Bytes;
 use futures::StreamExt;
@@ -41,25 +41,61 @@ pub fn read(db: &Database, listing: &Listing) -> Batches {
 }
 
 pub(super) fn read_after(db: &Database, listing: &Listing, skipped: u64) -> Batches {
-    let may_use_ranges = listing.is_whole;
-    let leaves = listing
-        .entries()
-        .map_ok(move |Entry { id, revs, deleted }| {
-            let is_alone = may_use_ranges && revs.len() == 1 && !deleted && !order(&id).0;
-            std::iter::repeat_n(id, revs.len())
-                .zip(revs)
-                .map(move |(id, rev)| Leaf {
-                    is_in_range: is_alone && rev.starts_with("1-"),
-                    id,
-                    rev,
-                })
-        });
+    let is_whole = listing.is_whole;
+    let entries = listing.entries().map_ok(move |entry| (entry, is_whole));
     let mut to_skip = skipped;
-    let leaves = leaves.flatten_ok().skip_while(move |leaf| {
+    let leaves = leaves(entries).skip_while(move |leaf| {
         leaf.is_ok() && to_skip.checked_sub(1).map(|left| to_skip = left).is_some()
     });
+    let exactly = Reading {
+        attachments: true,
+        skips_missing: false,
+    };
+    start(db, leaves, exactly)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    /// Without this, all attachments stay stubs.
+    pub attachments: bool,
+    /// Whether a revision that has been compacted away or purged is left out, and no error.
+    pub skips_missing: bool,
+}
+
+/// Like [`read`], for some documents in archive order. The flag beside each says whether it
+/// directly follows the one before in the database, so that a range would waste nothing.
+pub fn read_some(
+    db: &Database,
+    entries: impl Iterator<Item = Result<(Entry, bool), Error>> + Send + 'static,
+    reading: Reading,
+) -> Batches {
+    start(db, leaves(entries), reading)
+}
+
+fn leaves(
+    entries: impl Iterator<Item = Result<(Entry, bool), Error>>,
+) -> impl Iterator<Item = Result<Leaf, Error>> {
+    let leaves = entries.map_ok(|(Entry { id, revs, deleted }, is_adjacent)| {
+        let is_alone = is_adjacent && revs.len() == 1 && !deleted && !order(&id).0;
+        std::iter::repeat_n(id, revs.len())
+            .zip(revs)
+            .map(move |(id, rev)| Leaf {
+                is_in_range: is_alone && rev.starts_with("1-"),
+                id,
+                rev,
+            })
+    });
+    leaves.flatten_ok()
+}
+
+fn start(
+    db: &Database,
+    leaves: impl Iterator<Item = Result<Leaf, Error>> + Send + 'static,
+    reading: Reading,
+) -> Batches {
     let reader = Reader {
         db: db.background(),
+        reading,
         leaves: Box::new(leaves.fuse()),
         queue: VecDeque::new(),
         bytes_per_leaf: 4 << 10,
@@ -113,6 +149,7 @@ impl From<(Job, usize)> for Slot {
 
 struct Reader {
     db: Database,
+    reading: Reading,
     leaves: Box<dyn Iterator<Item = Result<Leaf, Error>> + Send>,
     queue: VecDeque<Slot>,
     bytes_per_leaf: usize,
@@ -156,7 +193,7 @@ impl Reader {
                 break;
             }
             if let Some(job) = slot.job.take() {
-                slot.task = Some(Task::spawn(job.run(self.db.clone())));
+                slot.task = Some(Task::spawn(job.run(self.db.clone(), self.reading)));
             }
         }
         Ok(())
@@ -164,9 +201,9 @@ impl Reader {
 }
 
 impl Job {
-    async fn run(self, db: Database) -> Finished {
+    async fn run(self, db: Database, reading: Reading) -> Finished {
         match self {
-            Self::Bodies(leaves) => match bodies(&db, &leaves).await {
+            Self::Bodies(leaves) => match bodies(&db, &leaves, reading).await {
                 Err(couch::Error::ReplyTooLarge { .. }) if leaves.len() > 1 => {
                     let smaller = leaves.chunks(leaves.len().div_ceil(4));
                     let jobs = smaller.map(|leaves| (Self::Bodies(leaves.to_vec()), JOB_LIMIT));
@@ -177,12 +214,15 @@ impl Job {
                 }
                 revisions => {
                     let revisions = revisions?;
-                    let measured = total_bytes(&revisions) / leaves.len();
-                    Ok((plan_attachments(&db, revisions)?, Some(measured)))
+                    let measured = total_bytes(&revisions).checked_div(revisions.len());
+                    match reading.attachments {
+                        true => Ok((plan_attachments(&db, revisions)?, measured)),
+                        false => Ok((Outcome::Done(revisions), measured)),
+                    }
                 }
             },
             Self::Attachments { revisions, wanted } => {
-                Ok((attachments(&db, revisions, wanted).await?, None))
+                Ok((attachments(&db, revisions, wanted, reading).await?, None))
             }
         }
     }
@@ -193,7 +233,11 @@ fn total_bytes(revisions: &[Revision]) -> usize {
 }
 
 /// The revisions of `leaves`, with stubs for their attachments.
-async fn bodies(db: &Database, leaves: &[Leaf]) -> Result<Vec<Revision>, couch::Error> {
+async fn bodies(
+    db: &Database,
+    leaves: &[Leaf],
+    reading: Reading,
+) -> Result<Vec<Revision>, couch::Error> {
     let limit = if leaves.len() > 1 {
         JOB_LIMIT
     } else {
@@ -212,7 +256,7 @@ async fn bodies(db: &Database, leaves: &[Leaf]) -> Result<Vec<Revision>, couch::
     }
     for leaves in missing.chunks(db.couch().batch_size(Class::Read, LEAVES_PER_BULK_GET)) {
         let room = limit.saturating_sub(total_bytes(&found));
-        found.extend(bulk_get(db, leaves, "att_encoding_info", room).await?);
+        found.extend(bulk_get(db, leaves, "att_encoding_info", room, reading).await?);
     }
     found.sort_by(|a, b| a.key().cmp(&b.key()));
     Ok(found)
@@ -279,6 +323,7 @@ async fn bulk_get(
     leaves: &[Leaf],
     option: &str,
     limit: usize,
+    reading: Reading,
 ) -> Result<Vec<Revision>, couch::Error> {
     #[derive(Serialize)]
     struct Query<'a> {
@@ -306,7 +351,12 @@ async fn bulk_get(
         let text = str::from_utf8(&body).map_err(|error| error.to_string())?;
         let reply: Reply = serde_json::from_str(text).map_err(|error| error.to_string())?;
         let mut found = Vec::with_capacity(leaves.len());
+        let mut gone = HashSet::new();
         for row in reply.results.iter().flat_map(|document| &document.docs) {
+            if reading.skips_missing && row.error["error"] == "not_found" {
+                gone.insert((row.error["id"].as_str(), row.error["rev"].as_str()));
+                continue;
+            }
             let document = row.ok.ok_or_else(|| {
                 format!(
                     "a document could not be read: {:.300}",
@@ -325,6 +375,7 @@ async fn bulk_get(
         };
         match leaves
             .iter()
+            .filter(|leaf| !gone.contains(&(Some(&leaf.id), Some(&leaf.rev))))
             .enumerate()
             .find(|(place, leaf)| !is_there(*place, leaf))
         {
@@ -332,7 +383,7 @@ async fn bulk_get(
                 "revision {} of {:?} is missing from it",
                 leaf.rev, leaf.id
             )),
-            None if found.len() > leaves.len() => {
+            None if found.len() + gone.len() > leaves.len() => {
                 Err("it holds revisions that were not asked for".to_owned())
             }
             None => Ok(found),
@@ -395,6 +446,7 @@ async fn attachments(
     db: &Database,
     mut revisions: Vec<Revision>,
     wanted: Vec<usize>,
+    reading: Reading,
 ) -> Result<Outcome, Error> {
     let limit = match wanted[..] {
         [] => return Ok(Outcome::Done(revisions)),
@@ -413,7 +465,7 @@ async fn attachments(
         }
     };
     let leaves: Vec<Leaf> = wanted.iter().map(leaf).collect();
-    match bulk_get(db, &leaves, "attachments", limit).await {
+    match bulk_get(db, &leaves, "attachments", limit, reading).await {
         // An attachment that was uploaded compressed states its compressed length.
         Err(couch::Error::ReplyTooLarge { .. }) if wanted.len() > 1 => {
             let (early, late) = wanted.split_at(wanted.len() / 2);
@@ -427,7 +479,12 @@ async fn attachments(
         }
         Err(couch::Error::ReplyTooLarge { .. }) if limit != REVISION_LIMIT => {}
         whole => {
-            for (place, revision) in wanted.into_iter().zip(whole?) {
+            let (mut whole, mut gone) = (whole?.into_iter().peekable(), Vec::new());
+            for place in wanted {
+                let Some(revision) = whole.next_if(|it| it.key() == revisions[place].key()) else {
+                    gone.push(place);
+                    continue;
+                };
                 if revision.has_stubs {
                     return Err(Error::Mismatch(format!(
                         "the server left out an attachment of {revision}"
@@ -436,6 +493,9 @@ async fn attachments(
                 revisions[place] = revision
                     .edit_attachments(|_, _| {})
                     .map_err(Error::Mismatch)?;
+            }
+            for place in gone.into_iter().rev() {
+                revisions.remove(place);
             }
         }
     }

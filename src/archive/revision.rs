@@ -239,7 +239,7 @@ pub(super) fn escape(json: &str) -> Option<Bytes> {
 }
 
 /// Takes revisions from batches one at a time.
-pub(super) struct Cursor {
+pub struct Cursor {
     batches: Option<Batches>,
     batch: std::vec::IntoIter<Revision>,
 }
@@ -253,13 +253,25 @@ impl Cursor {
     }
 
     pub async fn next(&mut self) -> Result<Option<Revision>, Error> {
+        self.fill().await?;
+        Ok(self.batch.next())
+    }
+
+    /// The next revision, if it is one of the document `id`.
+    pub async fn next_of(&mut self, id: &str) -> Result<Option<Revision>, Error> {
+        self.fill().await?;
+        let is_next = self.batch.as_slice().first().is_some_and(|it| it.id == id);
+        Ok(is_next.then(|| self.batch.next()).flatten())
+    }
+
+    async fn fill(&mut self) -> Result<(), Error> {
         while let (0, Some(batches)) = (self.batch.len(), &mut self.batches) {
             match batches.try_next().await? {
                 Some(batch) => self.batch = batch.into_iter(),
                 None => self.batches = None,
             }
         }
-        Ok(self.batch.next())
+        Ok(())
     }
 }
 

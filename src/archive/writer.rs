@@ -99,6 +99,13 @@ impl Writer {
         Ok(())
     }
 
+    /// Sends what it has, and writes later documents to `db`.
+    pub async fn turn_to(&mut self, db: &Database) -> Result<(), Error> {
+        self.send().await?;
+        self.target.db = db.background();
+        Ok(())
+    }
+
     pub async fn flush(&mut self) -> Result<(), Error> {
         self.send().await?;
         while !self.in_flight.is_empty() {

@@ -23,7 +23,7 @@ pub enum Period {
 }
 
 /// One period. Consecutive periods have consecutive numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Slot(pub i64);
 
 impl Add<i64> for Slot {

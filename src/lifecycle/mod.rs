@@ -19,7 +19,7 @@ mod shards;
 
 pub use error::Error;
 pub use events::{Event, EventKind, Events};
-pub use observe::Observer;
+pub use observe::{Observer, read_box};
 pub use provision::Inheritance;
 pub use recheck::Cleared;
 pub use retire::{Authority, Mandate, Retirement};

@@ -173,7 +173,7 @@ fn is_idle(state: &BoxState) -> bool {
 }
 
 /// `None` if the database does not exist. What the caller already knows is not asked again.
-pub(super) async fn read_box(
+pub async fn read_box(
     db: &Database,
     slot: Slot,
     info: Option<DatabaseInfo>,

@@ -27,16 +27,16 @@ impl Inheritance {
     }
 }
 
-/// Writes our marker into a box whose state has just been read.
+/// Writes our marker, with `change` made to it, into a box whose state has just been read.
 pub(super) async fn claim(
     db: &Database,
     state: &BoxState,
     policy: &Policy,
-    established: bool,
+    change: impl FnOnce(&mut Marker),
 ) -> Result<Marker, Error> {
     let mut marker = state.marker.clone().unwrap_or_else(|| Marker::fresh(None));
     marker.owner = Some(policy.owner.clone());
-    marker.provisioning.complete |= established;
+    change(&mut marker);
     // The grace period that another owner began does not count.
     marker.retirement = Retirement::default();
     if state.documents > 0 {

@@ -8,6 +8,7 @@ use super::owned::OwnedBox;
 use super::provision::{Inheritance, claim, provision};
 use super::{Error, EventKind, Events, Observer, Server, grace};
 use crate::couch::{Couch, CreateOptions, DatabaseInfo};
+use crate::marker::Marker;
 use crate::plan::{
     Action, BoxState, Circumstances, DesignSource, Policy, Provision, Standing, Step, Want, plan,
     standing, timestamp,
@@ -165,7 +166,8 @@ impl Rotation<'_> {
         let (mut state, info) = found.ok_or_else(|| Error::changed(&db, "it is gone"))?;
         let may_claim = standing(self.policy, &state, circumstances) == Standing::Adoptable;
         if may_claim {
-            state.marker = Some(claim(&db, &state, self.policy, established).await?);
+            let establish = |marker: &mut Marker| marker.provisioning.complete |= established;
+            state.marker = Some(claim(&db, &state, self.policy, establish).await?);
         }
         observer.update(state, Some(info));
         Ok(may_claim)

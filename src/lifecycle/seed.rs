@@ -13,21 +13,25 @@ use crate::plan::{BoxState, DesignSource, Policy, Timing};
 pub struct SeededBox(OwnedBox);
 
 impl SeededBox {
-    /// Marks the box unless it is the collection's already. The caller has found that it may.
-    pub async fn claim(db: Database, state: &BoxState, policy: &Policy) -> Result<Self, Error> {
+    /// Makes the box the collection's, which the caller has found that it may. `change` is part
+    /// of the same write, so that the operator never sees the box without it.
+    pub async fn claim(
+        db: Database,
+        state: &BoxState,
+        policy: &Policy,
+        change: impl Fn(&mut Marker),
+    ) -> Result<Self, Error> {
         let marker = match &state.marker {
             Some(marker) if marker.owner.as_ref() == Some(&policy.owner) => marker.clone(),
-            _ => claim(&db, state, policy, false).await?,
+            _ => claim(&db, state, policy, &change).await?,
         };
-        Ok(Self(OwnedBox { db, marker }))
+        let mut owned = OwnedBox { db, marker };
+        owned.update(change).await?;
+        Ok(Self(owned))
     }
 
     pub fn database(&self) -> &Database {
         &self.0.db
-    }
-
-    pub fn marker(&self) -> &Marker {
-        &self.0.marker
     }
 
     pub async fn update(&mut self, change: impl Fn(&mut Marker)) -> Result<(), Error> {
