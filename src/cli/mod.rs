@@ -4,8 +4,11 @@ pub mod collection;
 mod completions;
 pub mod connect;
 mod crds;
+mod doctor;
 pub mod output;
+mod query;
 mod run;
+mod split;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -36,6 +39,9 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
+    Query(Box<query::Args>),
+    Split(split::Args),
+    Doctor(doctor::Args),
     Crds(crds::Args),
     Completions(completions::Args),
 }
@@ -44,6 +50,9 @@ impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Run(args) => run::run(args).await,
+            Self::Query(args) => query::run(*args).await,
+            Self::Split(args) => split::run(args).await,
+            Self::Doctor(args) => doctor::run(args).await,
             Self::Crds(args) => crds::run(args),
             Self::Completions(args) => completions::run(args),
         }

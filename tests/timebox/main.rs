@@ -1,7 +1,10 @@
 //! Tests against real servers. Run them with `make test`.
 
+mod doctor;
 mod harness;
 mod install;
 mod operator;
+mod query;
 mod rig;
+mod split;
 mod support;

@@ -5,6 +5,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod bucket;
+mod collection_file;
 mod couch;
 pub mod data;
 mod dump;
@@ -16,6 +17,7 @@ mod reply;
 mod wait;
 
 pub use bucket::Bucket;
+pub use collection_file::CollectionFile;
 pub use couch::{CouchCluster, CouchServer, encode};
 pub use data::{Dataset, Ids, Shape};
 pub use dump::{Attachment, Dump, Leaf};
