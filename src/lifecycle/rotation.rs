@@ -264,14 +264,14 @@ impl Rotation<'_> {
                 (state.has_seal_key, state.written) = (false, false);
                 if is_first {
                     let why = if early {
-                        "early, to free a slot in the budget"
+                        " early, to free a slot in the budget"
                     } else {
-                        "with its retention"
+                        ""
                     };
                     self.events.emit(
                         EventKind::Expired,
                         &action.name,
-                        format_args!("expired {why}; its grace period has begun"),
+                        format_args!("expired{why}; its grace period has begun"),
                     );
                 }
             }

@@ -121,7 +121,7 @@ async fn the_binary_serves_probes_and_metrics_and_logs_json() {
     .await;
     release.send_replace(true);
     shows(&[
-        "timebox_leader{} 1".to_owned(),
+        "timebox_leader 1".to_owned(),
         format!(r#"timebox_boxes{orders},phase="Held"}} 1"#),
         format!(r#"timebox_documents{orders},phase="Held"}} {documents}"#),
         format!(r#"timebox_bytes{orders},phase="Held"}} "#),
