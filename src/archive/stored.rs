@@ -25,6 +25,8 @@ pub struct Archive {
 pub struct Content {
     pub(super) object: String,
     pub(super) raw: Bytes,
+    /// How many revisions its manifest says that it holds, if it has one.
+    revisions: Option<u64>,
 }
 
 impl Archive {
@@ -92,7 +94,12 @@ impl Archive {
 
     pub(super) async fn content(&self, part: &Part) -> Result<Content, Error> {
         let compressed = self.object(&part.object).await?;
-        Content::decompress(self.locate(&part.object.name), compressed, part.raw_size).await
+        let content =
+            Content::decompress(self.locate(&part.object.name), compressed, part.raw_size);
+        Ok(Content {
+            revisions: Some(part.span.revisions),
+            ..content.await?
+        })
     }
 
     /// The bytes of an attachment that is kept in chunks.
@@ -199,6 +206,7 @@ impl Content {
                 return Ok(Self {
                     object,
                     raw: raw.into(),
+                    revisions: None,
                 });
             }
             Ok(raw) => format!("it gives {}", raw.len()),
@@ -209,17 +217,27 @@ impl Content {
     }
 
     /// The revisions of each line.
-    pub fn lines(self) -> impl Iterator<Item = Result<Vec<Revision>, Error>> + Send {
-        let Self { object, mut raw } = self;
-        let lines = std::iter::from_fn(move || {
-            let end = memchr::memchr(b'\n', &raw).map_or(raw.len(), |at| at + 1);
-            (end > 0).then(|| raw.split_to(end))
-        });
-        lines.zip(1..).map(move |(line, number): (Bytes, u64)| {
-            Revision::parse_line(&line).map_err(|cause| Error::Damaged {
-                object: object.clone(),
-                problem: format!("is damaged at line {number}: {cause}"),
-            })
+    pub fn lines(mut self) -> impl Iterator<Item = Result<Vec<Revision>, Error>> + Send {
+        let (mut number, mut seen) = (0, 0);
+        std::iter::from_fn(move || {
+            let problem = if self.raw.is_empty() {
+                let stated = self.revisions.take().filter(|stated| *stated != seen)?;
+                format!("holds {seen} revisions, and its manifest says {stated}")
+            } else {
+                number += 1;
+                let end = memchr::memchr(b'\n', &self.raw).map_or(self.raw.len(), |at| at + 1);
+                match Revision::parse_line(&self.raw.split_to(end)) {
+                    Ok(revisions) => {
+                        seen += revisions.len() as u64;
+                        return Some(Ok(revisions));
+                    }
+                    Err(cause) => format!("is damaged at line {number}: {cause}"),
+                }
+            };
+            Some(Err(Error::Damaged {
+                object: self.object.clone(),
+                problem,
+            }))
         })
     }
 }

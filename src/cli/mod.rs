@@ -1,14 +1,24 @@
 //! The command line: one file a command.
 
+mod archive;
 pub mod collection;
 mod completions;
 pub mod connect;
 mod crds;
 mod doctor;
+mod export;
+mod get;
+pub mod location;
+mod ls;
+pub mod output;
 pub mod output;
 mod query;
+mod release;
+mod restore;
+mod run;
 mod run;
 mod split;
+mod verify;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -42,6 +52,13 @@ enum Command {
     Query(Box<query::Args>),
     Split(split::Args),
     Doctor(doctor::Args),
+    Archive(archive::Args),
+    Restore(restore::Args),
+    Verify(verify::Args),
+    Ls(ls::Args),
+    Get(get::Args),
+    Export(export::Args),
+    Release(release::Args),
     Crds(crds::Args),
     Completions(completions::Args),
 }
@@ -53,6 +70,13 @@ impl Command {
             Self::Query(args) => query::run(*args).await,
             Self::Split(args) => split::run(args).await,
             Self::Doctor(args) => doctor::run(args).await,
+            Self::Archive(args) => archive::run(args).await,
+            Self::Restore(args) => restore::run(args).await,
+            Self::Verify(args) => verify::run(args).await,
+            Self::Ls(args) => ls::run(args).await,
+            Self::Get(args) => get::run(args).await,
+            Self::Export(args) => export::run(args).await,
+            Self::Release(args) => release::run(args).await,
             Self::Crds(args) => crds::run(args),
             Self::Completions(args) => completions::run(args),
         }

@@ -59,6 +59,17 @@ pub struct Outcome {
     pub warnings: Vec<String>,
 }
 
+impl Outcome {
+    pub fn still_existed() -> Self {
+        Self {
+            result: Done::StillExisted,
+            archives: Vec::new(),
+            revisions: 0,
+            warnings: Vec::new(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Done {
     Restored,
@@ -156,10 +167,8 @@ impl Restoration {
         };
         let warnings = self.manifests().filter(is_foreign).map(warn).collect();
         Ok(Outcome {
-            result: Done::StillExisted,
-            archives: Vec::new(),
-            revisions: 0,
             warnings,
+            ..Outcome::still_existed()
         })
     }
 

@@ -117,6 +117,7 @@ fn http_client(ca: Option<&[u8]>) -> Result<SharedHttpClient, Error> {
         || Error::Invalid("the store's CA holds no valid certificate; give it as PEM".into());
     let mut trust = TrustStore::default();
     if let Some(pem) = ca {
+        let pem = pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem);
         // The SDK panics on a certificate that it cannot parse.
         let roots = reqwest::Certificate::from_pem_bundle(pem).ok();
         let roots = roots.filter(|roots| !roots.is_empty()).ok_or_else(bad_ca)?;

@@ -1,5 +1,6 @@
 //! Tests against real servers. Run them with `make test`.
 
+mod archive;
 mod doctor;
 mod harness;
 mod install;

@@ -1,0 +1,150 @@
+//! One name with several archives.
+
+use super::*;
+
+async fn recreate(site: &Site, marker_id: &str, document: &str) {
+    site.couch.send("DELETE", DB, None).await;
+    site.couch.create_database(DB).await;
+    site.own("orders", marker_id).await;
+    site.couch
+        .put(&format!("{DB}/{document}"), &json!({}))
+        .await;
+}
+
+async fn ids(site: &Site, db: &str) -> Vec<String> {
+    site.dump(db)
+        .await
+        .leaves
+        .into_keys()
+        .map(|(id, _)| id)
+        .collect()
+}
+
+#[tokio::test]
+async fn a_later_archive_of_one_incarnation_supersedes_the_earlier() {
+    let site = Site::new().await;
+    recreate(&site, "first", "a").await;
+    let first = site.archive().await;
+    site.couch
+        .upsert("orders/a", &json!({"edited": true}))
+        .await;
+    let written = site.couch.put("orders/secret", &json!({})).await;
+    let second = site.archive().await;
+    site.couch
+        .post("orders/_purge", &json!({"secret": [written["rev"]]}))
+        .await;
+    let third = site.archive().await;
+
+    let successors: Vec<Value> = site
+        .ls()
+        .await
+        .iter()
+        .map(|entry| entry["supersededBy"].clone())
+        .collect();
+    assert_eq!(successors, [json!(second), json!(third), Value::Null]);
+    site.assert_restores().await;
+    site.restore_as("early")
+        .args(["--archive", &first])
+        .run()
+        .await
+        .success();
+    assert_eq!(site.couch.get("early/a").await.get("edited"), None);
+}
+
+#[tokio::test]
+async fn a_setting_that_changes_back_is_archived_as_it_ends_up() {
+    let site = Site::with(Shape::Readings, 3).await;
+    for name in ["ada", "bob", "ada"] {
+        site.couch
+            .put("orders/_security", &json!({"members": {"names": [name]}}))
+            .await;
+        site.archive().await;
+    }
+    site.assert_restores().await;
+}
+
+#[tokio::test]
+async fn a_recreated_month_is_merged_until_a_completed_restore_is_archived() {
+    let site = Site::new().await;
+    recreate(&site, "first", "a").await;
+    let validator = json!({"validate_doc_update": "function () { throw({forbidden: 'closed'}); }"});
+    site.couch.put("orders/_design/closed", &validator).await;
+    let first = site.archive().await;
+    recreate(&site, "second", "b").await;
+    let second = site.archive().await;
+    site.couch.delete_database(DB).await;
+
+    site.command("restore", DB).run().await.success();
+    assert_eq!(ids(&site, DB).await, ["_design/closed", "a", "b"]);
+    site.archive().await;
+    assert_eq!(site.ls().await[2]["supersedes"], json!([first, second]));
+}
+
+#[tokio::test]
+async fn a_marker_that_claims_too_much_hides_no_archive() {
+    let site = Site::new().await;
+    recreate(&site, "same", "a").await;
+    let first = site.archive().await;
+    recreate(&site, "same", "b").await;
+    let mut marker = site.couch.get("orders/_local/timebox").await;
+    marker["restore"] = json!({"archives": [first], "complete": true});
+    site.couch.put("orders/_local/timebox", &marker).await;
+    site.archive().await;
+    site.restore_as("copy").run().await.success();
+    assert_eq!(ids(&site, "copy").await, ["a", "b"]);
+}
+
+#[tokio::test]
+async fn another_servers_archive_is_neither_reused_nor_touched_nor_merged() {
+    let site = Site::with(Shape::Readings, 5).await;
+    let uuid = "0123456789abcdef0123456789abcdef";
+    site.proxy.hook(move |call| async move {
+        match call.path == "/" {
+            true => {
+                call.forward()
+                    .await
+                    .map_json(|welcome| welcome["uuid"] = json!(uuid))
+                    .await
+            }
+            false => call.forward().await,
+        }
+    });
+    let theirs = site.archive().await;
+    let manifest = fs::read(site.manifest_path(&theirs)).unwrap();
+    site.proxy.pass_through();
+
+    let ours = site.ensure().await.unwrap();
+    assert!(!ours.is_reused() && ours.manifest().supersedes.is_empty());
+    assert_eq!(fs::read(site.manifest_path(&theirs)).unwrap(), manifest);
+    assert_says(
+        &site.restore_as("copy").run().await.failure().stderr,
+        "different servers",
+    );
+    assert!(!site.couch.has_database("copy").await);
+    let chosen = site
+        .restore_as("copy")
+        .args(["--server", uuid, "-o", "json"])
+        .run()
+        .await;
+    assert_eq!(chosen.success().json()["archives"], json!([theirs]));
+}
+
+#[tokio::test]
+async fn archives_of_different_owners_are_not_merged() {
+    let site = Site::new().await;
+    recreate(&site, "first", "a").await;
+    site.archive().await;
+    recreate(&site, "second", "b").await;
+    site.own("rival", "second").await;
+    site.archive().await;
+    assert_says(
+        &site.restore_as("copy").run().await.failure().stderr,
+        "different owners",
+    );
+    site.restore_as("copy")
+        .args(["--owner", "shop/rival"])
+        .run()
+        .await
+        .success();
+    assert_eq!(ids(&site, "copy").await, ["b"]);
+}
