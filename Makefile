@@ -36,6 +36,7 @@ lint: ## Check formatting and run every linter
 generate: ## Rewrite what is generated from the Rust types and the chart
 	$(HARNESS) install kubernetes
 	cargo run --locked --quiet -- crds --to crds
+	UPDATE_DOCS=1 cargo test --locked --quiet --lib the_reference_page
 	rm -rf charts/timebox/files/crds && cp -R crds charts/timebox/files/crds
 	helm template timebox charts/timebox --namespace timebox-system --set crds.install=false \
 		>charts/plain/operator.yaml

@@ -9,6 +9,8 @@ mod duration;
 mod error;
 pub mod manifests;
 mod policy;
+#[cfg(test)]
+mod reference;
 pub mod resolve;
 mod restore;
 mod rules;
