@@ -90,8 +90,21 @@ pub async fn list(store: &Store, database: Option<&str>) -> Result<Vec<Entry>, E
                 .map(|name| format!("{folder}/{name}"))
                 .collect()
         }
-        None => store.list("catalog").await?.into_keys().collect(),
+        None => return list_where(store, |_| true).await,
     };
+    read_entries(store, keys).await
+}
+
+/// As [`list`], for the databases whose names are `wanted`. No other manifest is read.
+pub async fn list_where(store: &Store, wanted: impl Fn(&str) -> bool) -> Result<Vec<Entry>, Error> {
+    let keys = store.list("catalog").await?.into_keys().filter(|key| {
+        let folder = key.split('/').next().unwrap_or_default();
+        wanted(&folder.replace('.', "/"))
+    });
+    read_entries(store, keys.collect()).await
+}
+
+async fn read_entries(store: &Store, keys: BTreeSet<String>) -> Result<Vec<Entry>, Error> {
     let found = keys.iter().filter_map(|key| {
         let (folder, id) = manifest_of(key)?;
         let has_receipt = keys.contains(&format!("{folder}/{id}{RECEIPT_ENDING}"));

@@ -15,7 +15,7 @@ use crate::progress::Progress;
 
 /// With more ids than this, CouchDB reads the whole feed to find them.
 pub const IDS_PER_LOOKUP: usize = 100;
-const ROWS_PER_PAGE: usize = 10_000;
+pub(super) const ROWS_PER_PAGE: usize = 10_000;
 /// About 10 MB of entries are sorted in memory at a time.
 const ROWS_PER_RUN: u64 = 50_000;
 /// Each sorted run is an open file, and a process is commonly allowed 1,024.

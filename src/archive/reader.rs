@@ -15,10 +15,10 @@ use super::revision::order;
 use super::{Batches, Entry, Error, Listing, Revision, Task};
 use crate::couch::{self, Class, Database};
 
-const LEAVES_PER_JOB: usize = 2000;
+pub(super) const LEAVES_PER_JOB: usize = 2000;
 const LEAVES_PER_BULK_GET: usize = 500;
 /// What a job aims for. The server buffers a whole reply, and so does this side.
-const JOB_BYTES: usize = 3 << 19;
+pub(super) const JOB_BYTES: usize = 3 << 19;
 /// A job that turns out larger is split.
 const JOB_LIMIT: usize = 6 << 20;
 /// A job of one revision cannot be split. CouchDB's default limit on a document is 8 MB.

@@ -11,11 +11,15 @@ mod get;
 pub mod location;
 mod ls;
 pub mod output;
+mod plan;
+mod provision;
 mod query;
 mod release;
 mod restore;
 mod run;
 mod split;
+mod status;
+mod survey;
 mod verify;
 
 use std::io::IsTerminal;
@@ -47,6 +51,9 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
+    Plan(plan::Args),
+    Provision(provision::Args),
+    Status(status::Args),
     Query(Box<query::Args>),
     Split(split::Args),
     Doctor(doctor::Args),
@@ -65,6 +72,9 @@ impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Run(args) => run::run(args).await,
+            Self::Plan(args) => plan::run(args).await,
+            Self::Provision(args) => provision::run(args).await,
+            Self::Status(args) => status::run(args).await,
             Self::Query(args) => query::run(*args).await,
             Self::Split(args) => split::run(args).await,
             Self::Doctor(args) => doctor::run(args).await,

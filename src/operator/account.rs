@@ -8,6 +8,7 @@ use tokio::sync::Notify;
 use super::connections::{Attempt, Connection};
 use super::context::{Context, RESYNCS_PER_FULL_CHECK};
 use super::events::Journal;
+use super::forecast;
 use super::metrics::{self, Figures};
 use super::problem::Problem;
 use super::status::{StatusWriter, Verdict, conditions};
@@ -156,6 +157,7 @@ impl Worker {
         let budget = account.0.max_databases(&connection.couch);
         status.databases = names.len().try_into().ok();
         status.max_databases = Some(budget);
+        status.full_at = forecast::full_at(&self.context, connection, names, budget).await;
         status.limits = Some(connection.couch.limits().into());
         Verdict::True(
             "Connected",

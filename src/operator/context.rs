@@ -10,6 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use super::Settings;
 use super::connections::{Connection, Connections};
 use super::events::Recorder;
+use super::forecast::Sightings;
 use super::leader::Leadership;
 use super::metrics::Metrics;
 use super::problem::Problem;
@@ -28,6 +29,7 @@ pub struct Context {
     pub leadership: Arc<Leadership>,
     pub world: RwLock<World>,
     pub connections: Connections,
+    pub sightings: Sightings,
     pub recorder: Recorder,
     pub metrics: Metrics,
     /// Read-locked during each delete, so that a shutdown can let it finish.
@@ -58,6 +60,7 @@ impl Context {
             leadership,
             world: RwLock::default(),
             connections: Connections::default(),
+            sightings: Sightings::default(),
             metrics: Metrics::default(),
             deleting: tokio::sync::RwLock::default(),
             outdated_crds: Mutex::default(),

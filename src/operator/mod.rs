@@ -8,6 +8,7 @@ mod collection;
 mod connections;
 mod context;
 mod events;
+mod forecast;
 mod http;
 mod leader;
 mod metrics;

@@ -284,8 +284,7 @@ impl Bucket {
 
 impl fmt::Display for Bucket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let location = format!("s3://{}/{}", self.settings.bucket, self.prefix);
-        f.write_str(location.trim_end_matches('/'))
+        f.write_str(&self.settings.location())
     }
 }
 

@@ -43,6 +43,12 @@ impl S3Settings {
             timeout: Duration::from_secs(60),
         }
     }
+
+    /// `s3://bucket/prefix`.
+    pub fn location(&self) -> String {
+        let location = format!("s3://{}/{}", self.bucket, self.prefix.trim_matches('/'));
+        location.trim_end_matches('/').into()
+    }
 }
 
 /// White space around each value is ignored.

@@ -214,6 +214,10 @@ impl Worker {
                 .await;
         }
 
+        if context.sightings.post(collection, &self.observer.boxes) {
+            context.connections.recount(&collection.account);
+        }
+
         let plan = plan::plan(policy, &self.observer.boxes, &circumstances);
         let assignment = Assignment {
             context: context.clone(),
