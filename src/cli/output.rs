@@ -23,7 +23,7 @@ pub struct OutputArgs {
         value_enum,
         default_value = "text",
         value_name = "FORMAT",
-        help_heading = "Options"
+        help_heading = None::<&str>
     )]
     output: Format,
 }
