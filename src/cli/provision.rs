@@ -71,13 +71,14 @@ pub async fn run(args: Args) -> Result<()> {
         reports.push(provide(collection, &couch, &server, &wants, now).await?);
     }
     let result = serde_json::json!({ "collections": reports });
-    args.output.print(&result, || {
+    let printed = args.output.print(&result, || {
         let header = ["COLLECTION", "CURRENT", "NEXT", "ROTATES AT", "CREATED"];
         table(&header, reports.iter().map(Report::row))
-    })?;
+    });
+    // A closed pipe ends quietly, and so must not hide a failure.
     let problems = reports.iter().flat_map(|it| &it.problems).join("\n");
     ensure!(problems.is_empty(), "{problems}");
-    Ok(())
+    printed
 }
 
 async fn provide(

@@ -84,11 +84,12 @@ pub async fn run(args: Args) -> Result<()> {
         reports.push(start.simulate(&args, args.until(group, from)?)?);
     }
     let result = serde_json::json!({ "accounts": reports });
-    args.output.print(&result, || reports.iter().join("\n\n"))?;
+    let printed = args.output.print(&result, || reports.iter().join("\n\n"));
+    // A closed pipe ends quietly, and so must not hide a failure.
     let failures = reports.iter().filter_map(|it| it.failure(args.allow_waits));
     let failures = failures.collect_vec();
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
-    Ok(())
+    printed
 }
 
 /// A time without an offset is in UTC, and a month or a year stands for its start.
