@@ -210,7 +210,8 @@ write_env() {
     printf 'export %s=%q\n' TIMEBOX_HARNESS "$state" AWS_EC2_METADATA_DISABLED true \
       COUCH_USER "$couch_user" COUCH_PASSWORD "$couch_password" \
       AWS_ACCESS_KEY_ID "$s3_access_key" AWS_SECRET_ACCESS_KEY "$s3_secret_key" AWS_REGION us-east-1 \
-      KUBECONFIG "$state/kube/config" KUBECACHEDIR "$state/kube/cache"
+      KUBECONFIG "$state/kube/config" KUBECACHEDIR "$state/kube/cache" \
+      NO_PROXY "127.0.0.1,localhost,${NO_PROXY:-${no_proxy-}}"
     echo "export PATH=$(printf %q "$tools/bin"):\$PATH"
     echo 'unset AWS_SESSION_TOKEN AWS_PROFILE'
     if [[ -f $state/couch-1/url ]]; then
