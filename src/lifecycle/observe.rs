@@ -84,13 +84,20 @@ impl Observer {
                 }
                 _ => {
                     let has_seal_key = unchanged.map(|state| state.has_seal_key);
-                    reads.push((couch.database(name), slot, info.cloned(), has_seal_key));
+                    reads.push((
+                        couch.database(name),
+                        slot,
+                        info.cloned(),
+                        has_seal_key,
+                        known.cloned(),
+                    ));
                 }
             }
         }
-        let read = stream::iter(reads).map(|(db, slot, info, has_seal_key)| async move {
+        let read = stream::iter(reads).map(|(db, slot, info, has_seal_key, known)| async move {
             match read_box(&db, slot, info, has_seal_key).await {
-                Err(error) if slot < current && is_damage(&error) => {
+                // Trouble with an old box must not hold up rotation.
+                Err(error) if slot < current && !matches!(error, Error::Unauthorized(_)) => {
                     // The request id would make the message differ on every pass.
                     let why = error
                         .refusal()
@@ -98,7 +105,7 @@ impl Observer {
                     Ok(Some((
                         BoxState {
                             unreadable: Some(why),
-                            ..BoxState::new(db.name().into(), slot)
+                            ..known.unwrap_or_else(|| BoxState::new(db.name().into(), slot))
                         },
                         None,
                     )))

@@ -97,7 +97,7 @@ impl Restoration {
         self.archives.iter().map(Archive::manifest)
     }
 
-    /// Its settings and `_security` are the ones restored.
+    /// Its settings are the ones restored.
     fn newest(&self) -> &Archive {
         &self.archives[self.archives.len() - 1]
     }
@@ -153,7 +153,8 @@ impl Restoration {
         Ok(outcome)
     }
 
-    async fn still_existed(&self, db: &Database) -> Result<Outcome, Error> {
+    /// What there is to say of a box that was only pinned.
+    pub async fn still_existed(&self, db: &Database) -> Result<Outcome, Error> {
         let marker = db.marker().await?;
         let restored = marker.as_ref().and_then(|marker| marker.restore.as_ref());
         let is_foreign = |manifest: &&Manifest| {
@@ -295,11 +296,15 @@ impl Restoration {
     }
 
     async fn write_security(&self, db: &Database) -> Result<Option<String>, Error> {
-        let mut security = self
-            .newest()
-            .manifest()
-            .properties
-            .security
+        // A month that an application recreated, or a restore that was abandoned, has the default,
+        // which would lock the application out of the merged box.
+        let mut archived = self
+            .manifests()
+            .rev()
+            .map(|manifest| &manifest.properties.security);
+        let chosen = archived.find(|security| !security.is_default());
+        let mut security = chosen
+            .unwrap_or(&self.newest().manifest().properties.security)
             .clone()
             .without_seal();
         let present = db.security().await?;

@@ -14,8 +14,9 @@ use super::problem::Problem;
 use super::status::{StatusWriter, Verdict, conditions};
 use super::world::{Collection, Entry, Key, Restore, find};
 use crate::api::{RestorePhase, RestoreStatus};
+use crate::couch::Database;
+use crate::lifecycle::EventKind;
 use crate::lifecycle::restore::{Restoration, Selector, pin_existing};
-use crate::lifecycle::{EventKind, Events};
 use crate::marker::Pin;
 use crate::plan::timestamp;
 use crate::progress::Progress;
@@ -26,7 +27,11 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 /// A retry can mean reading a whole archive again.
 const LONGEST_PAUSE_IN_RESYNCS: u32 = 8;
 
+const CATALOG_PATIENCE: Duration = Duration::from_secs(10);
+
 struct Reporter {
+    /// What the box lacks. `None` until this process has looked.
+    caveats: Option<Vec<String>>,
     context: Arc<Context>,
     status: StatusWriter<RestoreStatus>,
     figures: Figures,
@@ -36,6 +41,7 @@ pub async fn work(context: Arc<Context>, entry: Arc<Entry<Restore>>) {
     let (key, journal) = (entry.key.clone(), Journal::new(&context, &entry));
     let status = StatusWriter::new(&context, &entry);
     let mut reporter = Reporter {
+        caveats: None,
         context: context.clone(),
         status,
         figures: context.metrics.figures(),
@@ -134,8 +140,8 @@ async fn advance(
         progress: Progress::default(),
     };
     let events = journal.events(|_| ());
-    let mut running = std::pin::pin!(job.run(&events));
-    let was_written = loop {
+    let mut running = std::pin::pin!(job.run());
+    let written = loop {
         let report = async {
             tokio::time::sleep(PROGRESS_INTERVAL.min(context.settings.resync)).await;
             if !job.progress.stage().name.is_empty() {
@@ -153,6 +159,7 @@ async fn advance(
             () = report => {}
         }
     };
+    let was_written = written.is_some();
     if was_written || reporter.status.last.phase != RestorePhase::Restored {
         let what = if was_written {
             "was restored, and matches its archive"
@@ -162,15 +169,34 @@ async fn advance(
         events.emit(EventKind::Restored, name, what);
         context.connections.recount(&collection.account);
     }
+    if was_written || reporter.caveats.is_none() {
+        let caveats = match written {
+            Some(warnings) => warnings,
+            None => job.unused_archives().await,
+        };
+        for caveat in &caveats {
+            events.emit(
+                EventKind::RestoreIncomplete,
+                name,
+                format_args!("is ready, but {caveat}"),
+            );
+        }
+        reporter.caveats = Some(caveats);
+    }
     let until = restore
         .ends_at
         .map_or("this resource is removed".into(), timestamp);
+    let mut message = format!("{name} is ready, and kept until {until}");
+    message.extend(
+        reporter
+            .caveats
+            .iter()
+            .flatten()
+            .map(|caveat| format!("; but {caveat}")),
+    );
     Ok(Some((
         RestorePhase::Restored,
-        Verdict::True(
-            "Restored",
-            format!("{name} is ready, and kept until {until}"),
-        ),
+        Verdict::True("Restored", message),
     )))
 }
 
@@ -184,47 +210,23 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Says whether the box had to be written, as opposed to only pinned.
-    async fn run(&self, events: &Events) -> Result<bool, Problem> {
+    /// What could not be brought back as it was. `None` if the box exists, and was only pinned.
+    async fn run(&self) -> Result<Option<Vec<String>>, Problem> {
         let Self {
             context,
             connection,
-            collection,
             ..
         } = self;
-        let (spec, owner) = (&self.restore.object.spec, &collection.policy.owner);
-        let db = connection.couch.database(&spec.database);
+        let (db, owner) = (self.database(), &self.collection.policy.owner);
         let pin = Pin::Resource {
             name: self.key.name.clone(),
         };
         // A retirement that holds the lock is cancelled by the collection's next pass.
         let _lock = connection.server.lock_box(db.name()).await;
         if pin_existing(&db, owner, pin.clone()).await? {
-            return Ok(false);
+            return Ok(None);
         }
-
-        let s3 = self
-            .restore
-            .object
-            .s3()
-            .or(collection.object.s3())
-            .ok_or_else(|| {
-                Problem::new(
-                    "InvalidSpec",
-                    format!(
-                        "TimeBoxedCollection {} has no archive; say where it is in spec.from",
-                        collection.key
-                    ),
-                )
-            })?;
-        let store = Store::s3(context.resolver.s3(&self.key.namespace, s3).await?).await?;
-        let select = spec.select.clone().unwrap_or_default();
-        let selector = Selector {
-            server: select.server,
-            owner: select.owner,
-            archive: select.archive,
-        };
-        let restoration = Restoration::find(&store, db.name(), selector).await?;
+        let restoration = self.find().await?;
         let wants = context.wants(&context.peers(connection));
         connection
             .server
@@ -233,14 +235,51 @@ impl Job<'_> {
         let outcome = restoration
             .run(&db, Some(owner.clone()), pin, &self.progress)
             .await?;
-        for warning in outcome.warnings {
-            events.emit(
-                EventKind::RestoreIncomplete,
-                db.name(),
-                format_args!("is restored, but {warning}"),
+        Ok(Some(outcome.warnings))
+    }
+
+    /// A box that exists may be one that an application recreated, without the archived month in
+    /// it. Pinning must work without the store, so a failure here is passed over.
+    async fn unused_archives(&self) -> Vec<String> {
+        let look = async {
+            let outcome = self
+                .find()
+                .await
+                .ok()?
+                .still_existed(&self.database())
+                .await;
+            Some(outcome.ok()?.warnings)
+        };
+        tokio::time::timeout(CATALOG_PATIENCE, look)
+            .await
+            .ok()
+            .flatten()
+            .unwrap_or_default()
+    }
+
+    async fn find(&self) -> Result<Restoration, Problem> {
+        let (restore, collection) = (&self.restore.object, self.collection);
+        let s3 = restore.s3().or(collection.object.s3()).ok_or_else(|| {
+            let message = format!(
+                "TimeBoxedCollection {} has no archive; say where it is in spec.from",
+                collection.key
             );
-        }
-        Ok(true)
+            Problem::new("InvalidSpec", message)
+        })?;
+        let store = Store::s3(self.context.resolver.s3(&self.key.namespace, s3).await?).await?;
+        let select = restore.spec.select.clone().unwrap_or_default();
+        let selector = Selector {
+            server: select.server,
+            owner: select.owner,
+            archive: select.archive,
+        };
+        Ok(Restoration::find(&store, &restore.spec.database, selector).await?)
+    }
+
+    fn database(&self) -> Database {
+        self.connection
+            .couch
+            .database(&self.restore.object.spec.database)
     }
 }
 

@@ -106,6 +106,10 @@ pub fn early_expiries<'a>(
                 .filter(|(_, name)| existing.contains(name)),
         );
     }
+    // Far over the budget, as after a mistyped one, they would all go and free no slot.
+    if existing.len() >= budget + retiring + spare.len() {
+        return BTreeSet::new();
+    }
     spare.sort();
     let shortfall = (existing.len() + names.len()).saturating_sub(budget + retiring);
     spare

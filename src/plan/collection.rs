@@ -1,10 +1,11 @@
 //! What to do next for one collection.
 
 use super::{
-    ApplyTo, BoxState, Circumstances, DesignSource, Offer, Policy, Standing, expiry, standing,
+    ApplyTo, BoxState, Circumstances, DesignSource, Now, Offer, Policy, Retention, Standing,
+    expiry, standing,
 };
 use crate::calendar::Slot;
-use crate::marker::{HighestCount, Marker, Pin};
+use crate::marker::{HighestCount, Marker, Owner, Pin};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
@@ -14,6 +15,9 @@ pub struct Plan {
     /// In the order to carry them out. Creating and adopting change what the rest should be, so
     /// plan again after those.
     pub actions: Vec<Action>,
+    /// Nothing is done while the operator's clock is in a period that has already ended.
+    pub clock_is_behind: bool,
+    owner: Owner,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,11 +82,15 @@ pub fn plan(policy: &Policy, boxes: &[BoxState], circumstances: &Circumstances) 
     if let Some(at) = seed.filter(|&at| needs_seed && standings[at].is_retiring()) {
         standings[at] = Standing::StillTheSource;
     }
-    if policy.suspend {
+    let clock_is_behind = is_behind(policy, boxes, circumstances.now);
+    let owner = policy.owner.clone();
+    if policy.suspend || clock_is_behind {
         return Plan {
             current,
             standings,
             actions: Vec::new(),
+            clock_is_behind,
+            owner,
         };
     }
 
@@ -136,7 +144,10 @@ pub fn plan(policy: &Policy, boxes: &[BoxState], circumstances: &Circumstances) 
         {
             act(state, Step::Release);
         }
-        if let Some(step) = retirement_step(state, marker, standing) {
+        let step = retirement_step(state, marker, standing);
+        if let Some(step) =
+            step.filter(|step| *step != Step::Retire || is_certain(policy, state, circumstances))
+        {
             act(state, step);
         }
         let source = match standing {
@@ -153,22 +164,23 @@ pub fn plan(policy: &Policy, boxes: &[BoxState], circumstances: &Circumstances) 
         current,
         standings,
         actions,
+        clock_is_behind,
+        owner,
     }
 }
 
 impl Plan {
     /// The boxes that applications may use, oldest first.
     pub fn ready<'a>(&'a self, boxes: &'a [BoxState]) -> impl Iterator<Item = &'a BoxState> {
-        let is_ready = |state: &BoxState, standing: &Standing| match &state.marker {
-            Some(marker) if standing.is_owned() && !marker.is_restoring() => {
+        // By the marker and not the standing, so that one failed read does not withdraw a box.
+        boxes.iter().filter(|state| match &state.marker {
+            Some(marker)
+                if marker.owner.as_ref() == Some(&self.owner) && !marker.is_restoring() =>
+            {
                 marker.provisioning.complete || state.slot < self.current
             }
             _ => false,
-        };
-        boxes
-            .iter()
-            .zip(&self.standings)
-            .filter_map(move |(state, standing)| is_ready(state, standing).then_some(state))
+        })
     }
 
     /// What this collection can do about a full budget.
@@ -187,8 +199,8 @@ impl Plan {
         };
         let now = circumstances.now.earliest();
         for (state, standing) in boxes.iter().zip(&self.standings) {
-            let is_settled = *standing == Standing::Due { sealed: true }
-                || now >= expiry(policy, state.slot, retention.keep);
+            let is_settled =
+                state.is_sealed_early() || now >= expiry(policy, state.slot, retention.keep);
             let may_go = standing.is_retiring() || matches!(standing, Standing::Retained { .. });
             if standing.is_retiring() && is_settled {
                 offer.retiring.push(state.name.clone());
@@ -227,6 +239,27 @@ fn source_before(limit: Slot, boxes: &[BoxState], standings: &[Standing]) -> Opt
 fn follows_predecessor(state: &BoxState) -> bool {
     let provisioning = state.marker.as_ref().map(|marker| &marker.provisioning);
     provisioning.is_none_or(|provisioning| !provisioning.complete || provisioning.upcoming)
+}
+
+/// Until the budget's choice is known, a marker's word keeps a box waiting but does not retire it.
+fn is_certain(policy: &Policy, state: &BoxState, circumstances: &Circumstances) -> bool {
+    let has_expired = |retention: &Retention| {
+        circumstances.now.earliest() >= expiry(policy, state.slot, retention.keep)
+    };
+    circumstances.early.is_some()
+        || state.is_sealed_early()
+        || policy.retention.as_ref().is_some_and(has_expired)
+}
+
+/// Whether the operator's clock has gone back past a rotation, by two witnesses: a later box has
+/// been current, and the server's clock has reached it. Rotating by that clock would copy an old
+/// box's `_security` over the live one's, and recreate boxes that were deleted.
+fn is_behind(policy: &Policy, boxes: &[BoxState], now: Now) -> bool {
+    let [ours, theirs] = [now.operator, now.server].map(|time| policy.calendar.slot_at(time));
+    let mut later = boxes
+        .iter()
+        .filter(|state| ours < state.slot && state.slot <= theirs);
+    later.any(|state| !follows_predecessor(state))
 }
 
 fn retirement_step(state: &BoxState, marker: &Marker, standing: &Standing) -> Option<Step> {

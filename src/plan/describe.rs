@@ -32,6 +32,10 @@ pub fn describe(policy: &Policy, state: &BoxState, standing: &Standing) -> Strin
         Standing::Unmanaged { .. } if marker.is_some_and(|marker| marker.is_restoring()) => {
             "Left alone while somebody else restores it".into()
         }
+        Standing::Unmanaged { owner: None } if state.has_seal_key => format!(
+            "Sealed, but its marker is lost; set `adoptExisting: true` to manage it, or run `timebox release --db {}` to unseal it",
+            state.name
+        ),
         Standing::Unmanaged { owner: None } => {
             "Not created by Timebox, so left alone; to manage it, set `adoptExisting: true`".into()
         }

@@ -41,11 +41,18 @@ pub struct BoxState {
     pub has_seal_key: bool,
     /// Whether a document was written since the marker's grace period began.
     pub written: bool,
-    /// Why the box could not be read. Nothing else here is then known.
+    /// Why the box could not be read. The rest is then as last seen, if it ever was.
     pub unreadable: Option<String>,
 }
 
 impl BoxState {
+    /// Whether a full budget has retired it for good. Any member could write the marker's word for
+    /// that, but only an admin the seal's key.
+    pub fn is_sealed_early(&self) -> bool {
+        let progress = self.marker.as_ref().map(|marker| &marker.retirement);
+        self.has_seal_key && progress.is_some_and(|progress| progress.early && progress.sealed)
+    }
+
     /// A database that has just been created.
     pub fn new(name: String, slot: Slot) -> Self {
         Self {

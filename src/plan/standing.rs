@@ -148,7 +148,7 @@ fn past(
     let expires = expiry(policy, state.slot, retention.keep);
     let may_expire = expiry(policy, state.slot, retention.min_keep);
     let is_chosen = match &circumstances.early {
-        Some(chosen) => chosen.contains(&state.name) || (progress.early && progress.sealed),
+        Some(chosen) => chosen.contains(&state.name) || state.is_sealed_early(),
         None => progress.early,
     };
     let early = now.earliest() < expires;

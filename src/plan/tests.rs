@@ -122,17 +122,21 @@ fn a_box_retired_early_stays_retired_once_it_is_sealed() {
         early: Some(BTreeSet::new()),
         ..Circumstances::at(Now::agreed(time("2025-06-15")))
     };
-    let phase = |sealed| {
-        let state = owned(&policy, "orders_2025_01", |marker| {
+    let phase = |sealed, has_seal_key| {
+        let mut state = owned(&policy, "orders_2025_01", |marker| {
             (marker.retirement.early, marker.retirement.sealed) = (true, sealed);
             marker.retirement.quiet = quiet(time("2025-06-01"));
         });
+        state.has_seal_key = has_seal_key;
         standing(&policy, &state, &circumstances).phase()
     };
+    assert_eq!(phase(false, false), Phase::Retained);
     assert_eq!(
-        [phase(false), phase(true)],
-        [Phase::Retained, Phase::Archiving]
+        phase(true, false),
+        Phase::Retained,
+        "a marker can be forged"
     );
+    assert_eq!(phase(true, true), Phase::Archiving);
 }
 
 #[test]
@@ -180,6 +184,26 @@ fn a_half_made_box_is_seeded_and_is_never_a_source() {
     );
 }
 
+#[test]
+fn no_box_retires_early_unless_that_frees_a_slot() {
+    let due = time("2025-01-01");
+    let existing = ["a", "b", "c", "d"].map(String::from).into();
+    let offer = Offer {
+        retiring: Vec::new(),
+        spare: vec![(due, "a".into()), (due, "b".into())],
+    };
+    let chosen = |budget| {
+        let next = Want {
+            need: Need::Next,
+            due,
+            name: "next".into(),
+            budget,
+        };
+        early_expiries(&[next], &existing, [&offer]).len()
+    };
+    assert_eq!([5, 4, 3, 2].map(chosen), [0, 1, 2, 0]);
+}
+
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 4000, ..Config::default() })]
 
@@ -188,7 +212,7 @@ proptest! {
     fn only_an_owned_expired_quiet_and_unprotected_box_is_ever_retired(
         (min_keep, spare, age, lag) in (0..4u32, 0..3u32, -2..10i64, 0..3i64),
         [foreign, held, paused, suspend, pinned, wanted, written] in prop::array::uniform7(prop::bool::weighted(0.15)),
-        [early, sealed, chosen] in any::<[bool; 3]>(),
+        [early, sealed, has_seal_key, chosen, is_known] in any::<[bool; 5]>(),
         quiet_hours in prop::option::weighted(0.9, -48..96i64),
     ) {
         let mut policy = Policy { suspend, ..policy(min_keep + spare, min_keep) };
@@ -205,10 +229,10 @@ proptest! {
             (marker.retirement.early, marker.retirement.sealed) = (early, sealed);
             marker.retirement.quiet = quiet_hours.and_then(|hours| quiet(now.server - TimeDelta::hours(hours)));
         });
-        state.written = written;
+        (state.written, state.has_seal_key) = (written, has_seal_key);
         let mut boxes = vec![state];
         boxes.extend((age > 0).then(|| owned(&policy, "orders_2025_06", |_| ())));
-        let circumstances = Circumstances { restores: only_if(wanted), early: Some(only_if(chosen)), ..Circumstances::at(now) };
+        let circumstances = Circumstances { restores: only_if(wanted), early: is_known.then(|| only_if(chosen)), ..Circumstances::at(now) };
 
         let actions = plan(&policy, &boxes, &circumstances).actions;
         let steps: Vec<_> = actions.iter().filter(|action| action.slot == slot).map(|action| &action.step).collect();
@@ -218,7 +242,7 @@ proptest! {
             prop_assert!(!(held || paused || pinned || wanted || written));
             prop_assert!(quiet_hours >= Some(24));
             prop_assert!(age > i64::from(min_keep));
-            prop_assert!(age > i64::from(min_keep + spare) || chosen || (early && sealed));
+            prop_assert!(age > i64::from(min_keep + spare) || (is_known && chosen) || (early && has_seal_key));
         }
     }
 

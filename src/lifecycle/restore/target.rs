@@ -45,7 +45,20 @@ impl Claim {
         let present_owner = marker.as_ref().and_then(|marker| marker.owner.clone());
         let is_owned = self.owner.is_some() && present_owner == self.owner;
         let record = marker.as_ref().and_then(|marker| marker.restore.clone());
-        let record = record.filter(|record| record.archives == self.sources);
+        // A half-restored box can itself be archived, which adds a source to those it began with.
+        let record = record.and_then(|record| match record.archives == self.sources {
+            true => Some(record),
+            false
+                if !record.complete
+                    && record.archives.iter().all(|id| self.sources.contains(id)) =>
+            {
+                Some(RestoreRecord {
+                    archives: self.sources.clone(),
+                    ..RestoreRecord::default()
+                })
+            }
+            false => None,
+        });
         // A collection may have adopted a box that was restored without an owner.
         if let Some(other) =
             present_owner.filter(|_| !is_owned && (self.owner.is_some() || record.is_none()))
@@ -53,7 +66,14 @@ impl Claim {
             return refuse(format!("belongs to the collection {other}"));
         }
         if let (Some(record), Some(marker)) = (record, &marker) {
-            keep(db, marker, self.owner, self.pin).await?;
+            let resumed = Marker {
+                restore: Some(record.clone()),
+                ..marker.clone()
+            };
+            if resumed != *marker {
+                db.set_marker(&resumed).await?;
+            }
+            keep(db, &resumed, self.owner, self.pin).await?;
             return Ok(match record.complete {
                 true => Err(Done::AlreadyRestored),
                 false => Ok(Target {
@@ -155,16 +175,19 @@ pub async fn pin_existing(db: &Database, owner: &Owner, pin: Pin) -> Result<bool
     Ok(exists)
 }
 
-/// Removes a box's pin, so that it retires as usual, and gives the pin that it had.
-pub async fn release(db: &Database) -> Result<Option<Pin>, Error> {
+/// Removes a box's pin, so that it retires as usual, and its seal, which no operator removes once
+/// the box's marker or collection is gone. Gives the pin that it had, and whether it was sealed.
+pub async fn release(db: &Database) -> Result<(Option<Pin>, bool), Error> {
+    existing(db).await?;
+    let was_sealed = unseal(db).await?;
     let Some(mut marker) = db.marker().await? else {
-        return existing(db).await.map(|_| None);
+        return Ok((None, was_sealed));
     };
     let pin = marker.pin.take();
     if pin.is_some() {
         db.set_marker(&marker).await?;
     }
-    Ok(pin)
+    Ok((pin, was_sealed))
 }
 
 /// The pin goes first, since it is what stops a retirement that is under way. The record of the

@@ -18,7 +18,7 @@ use crate::operator::events::Journal;
 use crate::operator::problem::Problem;
 use crate::operator::turnstile::Ticket;
 use crate::operator::world::Collection;
-use crate::plan::{Plan, Step};
+use crate::plan::{BoxState, Plan, Step};
 use crate::progress::Progress;
 use crate::store::Store;
 
@@ -66,7 +66,13 @@ enum Ending {
 
 impl Jobs {
     /// Starts the retirements that `plan` asks for, and cancels those that it no longer does.
-    pub fn align(&mut self, assignment: Assignment, plan: &Plan, may_start: bool) {
+    pub fn align(
+        &mut self,
+        assignment: Assignment,
+        plan: &Plan,
+        boxes: &[BoxState],
+        may_start: bool,
+    ) {
         let before = self.assignment.take();
         if before
             .as_ref()
@@ -89,7 +95,14 @@ impl Jobs {
             .iter()
             .filter(|action| action.step == Step::Retire)
             .collect();
-        let is_due = |name: &String| due.iter().any(|action| action.name == *name);
+        // One failed read says nothing new about a box, and its job makes its own checks.
+        let is_unread = |name: &String| {
+            boxes
+                .iter()
+                .any(|state| state.name == *name && state.unreadable.is_some())
+        };
+        let is_due =
+            |name: &String| due.iter().any(|action| action.name == *name) || is_unread(name);
         self.running
             .iter()
             .filter(|(name, _)| !is_due(name))

@@ -71,7 +71,7 @@ impl Worker {
                 if is_suspended
                     || matches!(
                         problem.reason,
-                        "NotGranted" | "NameConflict" | "AccountNotFound"
+                        "ClockBehind" | "NotGranted" | "NameConflict" | "AccountNotFound"
                     )
                 {
                     self.jobs.cancel_all();
@@ -130,10 +130,10 @@ impl Worker {
         self.observer
             .observe(couch, calendar, &names, calendar.slot_at(operator))
             .await?;
-        let server = if collection.policy.retention.is_some() {
-            couch.time().await?
-        } else {
-            operator
+        let server = match collection.policy.retention {
+            Some(_) => couch.time().await?,
+            // Nothing expires here, so a proxy that drops `Date` need not stop rotation.
+            None => couch.time().await.unwrap_or(operator),
         };
         let now = Now {
             operator: context.now(),
@@ -189,6 +189,10 @@ impl Worker {
         }
 
         let plan = plan::plan(policy, &self.observer.boxes, &circumstances);
+        if plan.clock_is_behind {
+            let message = "the operator's clock is in a period that has already ended, so nothing is changed; correct the node's time";
+            return Err(Problem::new("ClockBehind", message));
+        }
         let publishing = match policy.suspend {
             true => {
                 self.publisher.stop().await;
@@ -228,7 +232,8 @@ impl Worker {
             events,
         };
         let may_start = self.archive.problem().is_none() && context.outdated_crds().is_none();
-        self.jobs.align(assignment, &plan, may_start);
+        self.jobs
+            .align(assignment, &plan, &self.observer.boxes, may_start);
         let rivals = rivals
             .iter()
             .map(|rival| rival.collection.key.clone())

@@ -154,6 +154,7 @@ async fn a_month_that_an_application_recreated_comes_back_merged() {
     let mut merged = rig.dump(OLD).await.leaves;
     assert_eq!(merged.extract_if(.., |(id, _), _| id == "late").count(), 1);
     assert_eq!(merged, original.leaves);
+    assert_eq!(rig.dump(OLD).await.security, original.security);
 }
 
 #[tokio::test]
@@ -205,4 +206,52 @@ async fn a_restore_that_cannot_go_ahead_says_why_and_changes_nothing() {
     let theirs = rig.couch.dump(OLD).await;
     attempt(OLD, "TargetNotEmpty").await;
     rig.couch.dump(OLD).await.assert_same(&theirs);
+}
+
+#[tokio::test]
+async fn a_recreated_month_that_still_exists_is_not_passed_off_as_the_archived_one() {
+    let (rig, _) = with_a_deleted_box().await;
+    rig.edit("orders", json!({"retention": {"paused": true}}))
+        .await;
+    rig.reason("orders", "RetentionHealthy", "Paused").await;
+    rig.couch.create_database(OLD).await;
+    assert!(rig.accepts_writes(OLD).await);
+    rig.phase("orders", OLD, "Expired").await;
+
+    rig.restore("back", json!({"database": OLD})).await;
+    let restore = phase(&rig, "Restored").await;
+    assert_mentions(
+        &condition(&restore, "Ready")["message"],
+        "was not written into this one",
+    );
+    assert_eq!(rig.event("RestoreIncomplete", OLD).await["type"], "Warning");
+}
+
+#[tokio::test]
+async fn a_restore_that_was_abandoned_and_archived_half_done_can_still_be_finished() {
+    let (rig, original) = with_a_deleted_box().await;
+    let refuse = |method: &'static str, path: &'static str| {
+        rig.proxy.hook(move |call| async move {
+            match call.is(method, path) {
+                true => Reply::couch_error(403, "forbidden", "not now"),
+                false => call.forward().await,
+            }
+        });
+    };
+    refuse("PUT", "/_security");
+    rig.restore("back", json!({"database": OLD})).await;
+    failure(&rig, "PermissionDenied").await;
+    rig.namespace.delete(RESTORE, "back").await;
+    rig.phase("orders", OLD, "Expired").await;
+    refuse("DELETE", OLD);
+    until(
+        "a second manifest",
+        async || rig.catalog(OLD).await,
+        |keys| keys.len() == 3,
+    )
+    .await;
+
+    rig.restore("back", json!({"database": OLD})).await;
+    phase(&rig, "Restored").await;
+    rig.dump(OLD).await.assert_same(&original);
 }

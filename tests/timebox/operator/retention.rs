@@ -223,3 +223,30 @@ async fn nothing_expires_while_the_servers_clock_disagrees() {
         rig.phase("orders", name, "Retained").await;
     }
 }
+
+#[tokio::test]
+async fn a_box_left_sealed_without_its_marker_says_so_and_release_unseals_it() {
+    let (mut rig, _) = with_expired(&["orders_2025_01"]).await;
+    rig.retiring("orders", json!({"keep": 1, "gracePeriod": "1h"}))
+        .await;
+    rig.start();
+    rig.phase("orders", "orders_2025_01", "Expired").await;
+    rig.advance(TimeDelta::hours(2));
+    rig.event("Sealed", "orders_2025_01").await;
+    rig.crash().await;
+    rig.couch.delete("orders_2025_01/_local/timebox").await;
+    rig.edit("orders", json!({"adoptExisting": false})).await;
+    rig.start();
+    assert_mentions(
+        &rig.phase("orders", "orders_2025_01", "Unmanaged").await,
+        "timebox release",
+    );
+
+    assert!(!rig.accepts_writes("orders_2025_01").await);
+    timebox(["release", "--db", "orders_2025_01"])
+        .couch(&rig.couch)
+        .run()
+        .await
+        .success();
+    assert!(rig.accepts_writes("orders_2025_01").await);
+}

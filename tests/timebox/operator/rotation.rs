@@ -353,3 +353,28 @@ async fn a_deleted_config_map_comes_back_and_a_vanished_box_raises_a_warning() {
     );
     rig.databases(&["orders_2025_01", "orders_2025_02"]).await;
 }
+
+#[tokio::test]
+async fn a_clock_that_goes_back_past_a_rotation_changes_nothing() {
+    let mut rig = Rig::at("2025-01-15").await;
+    rig.collection("orders", json!({})).await;
+    rig.start();
+    rig.ready("orders").await;
+    rig.jump_to("2025-02-15");
+    rig.published("orders", "next", "orders_2025_03").await;
+    let security = json!({"members": {"names": ["only_in_february"]}});
+    rig.couch.put("orders_2025_02/_security", &security).await;
+
+    rig.proxy.set_date(|| time("2025-02-15"));
+    for wrong in ["2025-01-15", "2024-06-15"] {
+        rig.jump_to(wrong);
+        rig.reason("orders", "Ready", "ClockBehind").await;
+        rig.passes("orders", 1).await;
+        assert_eq!(rig.couch.get("orders_2025_02/_security").await, security);
+        rig.databases(&["orders_2025_01", "orders_2025_02", "orders_2025_03"])
+            .await;
+        rig.published("orders", "current", "orders_2025_02").await;
+    }
+    rig.jump_to("2025-02-15");
+    rig.ready("orders").await;
+}

@@ -273,3 +273,25 @@ async fn removing_the_secret_and_then_everything_else_hangs_nothing_and_deletes_
         "it outlives the collection"
     );
 }
+
+#[tokio::test]
+async fn an_old_box_that_stops_answering_stays_published_and_does_not_hold_up_rotation() {
+    let mut rig = Rig::at("2025-01-15").await;
+    rig.seed("orders_2024_12").await;
+    rig.retiring("orders", json!({"keep": 12})).await;
+    rig.start();
+    rig.published("orders", "previous", "orders_2024_12").await;
+    rig.proxy.hook(|call| async move {
+        match call.path.starts_with("/orders_2024_12") {
+            true => Reply::couch_error(403, "forbidden", "not this one"),
+            false => call.forward().await,
+        }
+    });
+    rig.reason("orders", "RetentionHealthy", "BoxUnreadable")
+        .await;
+    rig.jump_to("2025-02-15");
+    assert_mentions(
+        &rig.published("orders", "next", "orders_2025_03").await["databases"],
+        "orders_2024_12",
+    );
+}
