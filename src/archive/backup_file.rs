@@ -1,5 +1,6 @@
 //! Reads the files that couchbackup writes, in any of its modes and versions.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
 use bytes::Bytes;
@@ -12,6 +13,7 @@ use super::{Error, Revision};
 const LINE_LIMIT: u64 = 512 << 20;
 /// What couchbackup appends on resuming, directly after whatever the interrupted run had written.
 const RESUME_MARKER: &[u8] = br#"{"marker":"@cloudant/couchbackup:resume"}"#;
+const LINE_START: &[u8] = br#"[{"_id":"#;
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
 /// How many places in a torn line are tried as the start of a whole one.
@@ -23,6 +25,8 @@ pub struct BackupFile {
     line: u64,
     has_content: bool,
     has_header: bool,
+    /// The first id of each torn line that has not turned up again, with the line's number.
+    awaited: BTreeMap<String, u64>,
 }
 
 impl BackupFile {
@@ -55,6 +59,7 @@ impl BackupFile {
             line: 0,
             has_content: false,
             has_header: false,
+            awaited: BTreeMap::new(),
         })
     }
 
@@ -68,7 +73,7 @@ impl BackupFile {
                 .take(LINE_LIMIT)
                 .read_until(b'\n', &mut line);
             match read.map_err(|error| format!("cannot be read: {error}"))? as u64 {
-                0 if self.has_content => return Ok(None),
+                0 if self.has_content => return self.finish().map(|()| None),
                 0 => return Err("is missing: the file is empty".into()),
                 LINE_LIMIT => {
                     return Err(format!(
@@ -86,7 +91,7 @@ impl BackupFile {
             let is_first = !std::mem::replace(&mut self.has_content, true);
             match Revision::parse_line(&line) {
                 Ok(documents) if documents.is_empty() => {}
-                Ok(documents) => return prepare(documents).map(Some),
+                Ok(documents) => return self.accept(documents).map(Some),
                 // The resumed run fetched the torn batch again.
                 Err(_) if line.ends_with(RESUME_MARKER) => {}
                 Err(cause) => match serde_json::from_slice::<Value>(&line) {
@@ -105,8 +110,9 @@ impl BackupFile {
                         );
                     }
                     Err(_) => match self.old_resume_point(&line) {
-                        Some(documents) => return prepare(documents).map(Some),
+                        Some(documents) => return self.accept(documents).map(Some),
                         None => {
+                            let cause = cause.replace(" line 1 column", " column");
                             return Err(format!(
                                 "is torn or is not JSON ({cause}); the backup is incomplete"
                             ));
@@ -123,7 +129,7 @@ impl BackupFile {
         if self.has_header || !line.starts_with(b"[") {
             return None;
         }
-        let starts = memchr::memmem::find_iter(line, br#"[{"_id":"#).take(MOST_RESTARTS);
+        let starts = memchr::memmem::find_iter(line, LINE_START).take(MOST_RESTARTS);
         let whole = starts
             .filter_map(|at| Revision::parse_line(&line.slice(at..)).ok())
             .next();
@@ -132,11 +138,32 @@ impl BackupFile {
             .fill_buf()
             .is_ok_and(|rest| !rest.trim_ascii().is_empty());
         let documents = whole.or(goes_on.then(Vec::new))?;
-        tracing::warn!(
-            "line {} of the backup is torn, as old versions of couchbackup left it when they resumed; if this backup was not resumed, the documents on that line are lost",
-            self.line
-        );
+        let after_id = line.strip_prefix(LINE_START).unwrap_or_default();
+        if let Some(Ok(id)) = serde_json::Deserializer::from_slice(after_id)
+            .into_iter()
+            .next()
+        {
+            self.awaited.insert(id, self.line);
+        }
         Some(documents)
+    }
+
+    fn accept(&mut self, documents: Vec<Revision>) -> Result<Vec<Revision>, String> {
+        for document in &documents {
+            self.awaited.remove(&document.id);
+        }
+        prepare(documents)
+    }
+
+    /// A resumed run fetches the torn batch again, so a batch that never came back was lost.
+    fn finish(&mut self) -> Result<(), String> {
+        let Some((id, line)) = self.awaited.pop_first() else {
+            return Ok(());
+        };
+        self.line = line;
+        Err(format!(
+            "is torn, and no later line holds its document {id:?}; the backup is incomplete"
+        ))
     }
 }
 
@@ -236,6 +263,10 @@ mod tests {
             (
                 format!("{HEADER}\n{stub}\n").into(),
                 "line 2 of the backup has \"a\" without",
+            ),
+            (
+                format!("{TORN}\n{A}\n").into(),
+                "line 1 of the backup is torn, and no later line",
             ),
             (Vec::new(), "the file is empty"),
             (cut, "line 1 of the backup cannot be read"),

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use sha2::{Digest, Sha256};
 
-use super::revision::{Ancestry, Cursor, split_rev};
+use super::revision::{Ancestry, Cursor};
 use super::{Batches, Download, Error, Listing, Revision, read, sha256};
 use crate::couch::Database;
 use crate::progress::Progress;
@@ -103,19 +103,7 @@ struct Unmatched {
 impl Unmatched {
     fn settle(&mut self) -> Option<String> {
         let actual = std::mem::take(&mut self.actual);
-        let is_ancestor = |rev: &str| {
-            let (generation, hash) = split_rev(rev);
-            actual
-                .iter()
-                .filter(|later| later.start > generation)
-                .any(|later| {
-                    // Past the end of the history, `_revs_limit` has removed the evidence.
-                    later
-                        .ids
-                        .get((later.start - generation) as usize)
-                        .is_none_or(|id| id == hash)
-                })
-        };
+        let is_ancestor = |rev: &str| actual.iter().any(|later| later.descends_from(rev));
         let lost = self.expected.drain(..).find(|rev| !is_ancestor(rev))?;
         Some(format!("lacks revision {lost} of {:?}", self.id))
     }

@@ -17,11 +17,23 @@ pub struct Found {
     pub revisions: Vec<Revision>,
 }
 
-impl Found {
-    /// Of two, CouchDB would show the greater.
-    pub fn rank(&self) -> impl Ord + '_ {
-        self.revisions.first().map(rank)
-    }
+/// The revision that CouchDB would show once the archives of `merged` had all been restored.
+pub fn winner<'a>(merged: &[&'a Found]) -> Option<(&'a Archive, &'a Revision)> {
+    let revisions = merged.iter().flat_map(|found| {
+        found
+            .revisions
+            .iter()
+            .map(|revision| (&found.archive, revision))
+    });
+    let histories = revisions
+        .clone()
+        .filter_map(|(_, revision)| revision.ancestry().ok())
+        .collect_vec();
+    let is_leaf =
+        |rev: &str| merged.len() == 1 || !histories.iter().any(|later| later.descends_from(rev));
+    revisions
+        .filter(|(_, revision)| is_leaf(&revision.rev))
+        .max_by_key(|(_, revision)| rank(revision))
 }
 
 fn rank(revision: &Revision) -> (bool, (u64, &str)) {

@@ -40,7 +40,7 @@ pub use error::Error;
 pub use estimate::{ThrottledTime, throttled_time};
 pub use export::export;
 pub use listing::{Entry, IDS_PER_LOOKUP, Listing, entries_of};
-pub use lookup::{Found, lookup};
+pub use lookup::{Found, lookup, winner};
 pub use manifest::Manifest;
 pub use reader::{Reading, read, read_some};
 pub use revision::{Batches, Cursor, Revision, split_rev};

@@ -36,6 +36,15 @@ pub struct Ancestry {
     pub ids: Vec<String>,
 }
 
+impl Ancestry {
+    /// Where `_revs_limit` has cut the history too short to tell, it is taken to.
+    pub fn descends_from(&self, rev: &str) -> bool {
+        let (generation, hash) = split_rev(rev);
+        let distance = self.start.saturating_sub(generation) as usize;
+        distance > 0 && self.ids.get(distance).is_none_or(|id| id == hash)
+    }
+}
+
 #[derive(Deserialize)]
 struct Head<'a> {
     #[serde(default)]

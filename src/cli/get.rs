@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 
 use super::location::{SelectArgs, SourceArgs, database_name};
 use super::output::OutputArgs;
-use crate::archive::{self, Found, catalog};
+use crate::archive::{self, Archive, Found, Revision, catalog};
 
 /// Print one archived document, without restoring its database
 ///
@@ -62,10 +62,10 @@ pub async fn run(args: Args) -> Result<()> {
     args.output.print(&hits, || {
         let mut winners = Vec::new();
         for (_, merged) in &found.iter().chunk_by(|found| origin(found)) {
-            winners.extend(merged.max_by(|a, b| a.rank().cmp(&b.rank())));
+            winners.extend(archive::winner(&merged.collect_vec()));
         }
-        let line = |found: &Found| {
-            let (manifest, winner) = (found.archive.manifest(), &found.revisions[0]);
+        let line = |(archive, winner): (&Archive, &Revision)| {
+            let manifest = archive.manifest();
             let state = if winner.deleted {
                 ", where it had been deleted"
             } else {

@@ -148,3 +148,19 @@ async fn archives_of_different_owners_are_not_merged() {
         .success();
     assert_eq!(ids(&site, "copy").await, ["b"]);
 }
+
+#[tokio::test]
+async fn get_shows_what_a_merged_restore_would() {
+    let site = Site::new().await;
+    let first = json!({"_id": "x", "_rev": "1-a"});
+    let deleted = json!({"_id": "x", "_rev": "2-b", "_deleted": true, "_revisions": {"start": 2, "ids": ["b", "a"]}});
+    for (marker_id, leaf) in [("first", first), ("second", deleted)] {
+        recreate(&site, marker_id, marker_id).await;
+        site.couch.write_leaves(DB, vec![leaf]).await;
+        site.archive().await;
+    }
+    let found = site.command("get", DB).arg("x").run().await.success();
+    assert_eq!(found.json()["_rev"], "2-b");
+    site.restore_as("copy").run().await.success();
+    assert_eq!(site.couch.try_get("copy/x").await, None);
+}
