@@ -202,6 +202,10 @@ async fn generated_databases_come_back_leaf_for_leaf() {
 async fn a_300_mb_attachment_round_trips_in_bounded_memory() {
     let site = Site::new().await;
     site.couch.create_database(DB).await;
+    // The default of 4 KiB slows the server down.
+    site.couch
+        .set_config("couchdb", "attachment_stream_buffer_size", "1048576")
+        .await;
     // Not a divisor of the chunk size, so that no two chunks are alike.
     let block = bytes::Bytes::from(noise(1_000_000));
     let expected = (0..300)

@@ -378,3 +378,54 @@ async fn a_private_ca_and_the_proxy_variables_are_honoured() {
     ls.env("NO_PROXY", "127.0.0.1").run().await.success();
     assert_eq!(proxy.take_log().len(), 0);
 }
+
+#[tokio::test]
+async fn a_collection_supplies_the_server_the_bucket_and_the_owner() {
+    let (couch, bucket, namespace) =
+        tokio::join!(CouchServer::lease(), Bucket::create(), Namespace::create());
+    namespace.couch_secret("couchdb", &couch).await;
+    namespace.bucket_secret("bucket", &bucket).await;
+    let s3 = json!({"bucket": bucket.name, "endpoint": bucket.endpoint, "region": bucket.region, "secretRef": {"name": "bucket"}});
+    for (kind, name, spec) in [
+        (
+            "CouchAccount",
+            "main",
+            json!({"url": couch.url, "auth": {"basic": {"secretRef": {"name": "couchdb"}}}}),
+        ),
+        (
+            "TimeBoxedCollection",
+            "orders",
+            json!({"accountRef": {"name": "main"}, "period": "Month", "archive": {"s3": s3}}),
+        ),
+    ] {
+        let resource = json!({"apiVersion": "timebox.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        namespace.apply(&resource.to_string()).await.unwrap();
+    }
+    let db = "orders_2025_03";
+    couch.seed(db, Dataset::new(Shape::Readings, 3)).await;
+    let run = async |name| {
+        let command = timebox([
+            name,
+            "--collection",
+            "orders",
+            "-n",
+            &namespace.name,
+            "--db",
+            db,
+            "-o",
+            "json",
+        ]);
+        command.kube(&namespace).run().await.success().json()
+    };
+    assert_eq!(
+        run("archive").await["period"]["start"],
+        "2025-03-01T00:00:00Z"
+    );
+    couch.delete_database(db).await;
+    assert_eq!(run("restore").await["revisions"], 3);
+    assert_eq!(
+        couch.get(&format!("{db}/_local/timebox")).await["owner"]["name"],
+        "orders"
+    );
+    assert_eq!(run("release").await["released"], true);
+}
