@@ -16,7 +16,7 @@ use crate::plan::Offer;
 /// Lasts while an account's settings do, a change of credentials aside.
 pub struct Connection {
     pub couch: Couch,
-    /// Shared with every other account on the same server.
+    /// Shared with every other account that has the same URL.
     pub server: Arc<Server>,
     pub turnstile: Arc<Turnstile>,
     pub board: Mutex<Board>,
@@ -56,9 +56,8 @@ impl Connections {
     pub fn connect(&self, couch: Couch) -> Arc<Connection> {
         let mut servers = self.servers.lock();
         servers.retain(|_, server| server.strong_count() > 0);
-        let known = servers
-            .entry(couch.identity().key().to_owned())
-            .or_default();
+        // Not by uuid: anyone can read it, and installs copy it from each other's values.
+        let known = servers.entry(couch.identity().url).or_default();
         let server = known.upgrade().unwrap_or_default();
         *known = Arc::downgrade(&server);
         Arc::new(Connection {

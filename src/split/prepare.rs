@@ -40,7 +40,13 @@ impl Split<'_> {
         };
         let (server, wants) = (Server::default(), self.wants(slots));
         let inheritance = Inheritance::read(&self.source, source.partitioned).await?;
-        let revs_limit = match self.source.get(&["_revs_limit"]).json::<u64>().await {
+        let revs_limit = match self
+            .source
+            .get(&["_revs_limit"])
+            .probe()
+            .json::<u64>()
+            .await
+        {
             Err(error) if is_definite_refusal(&self.source, &error) => DEFAULT_REVS_LIMIT,
             limit => limit?,
         };
