@@ -186,3 +186,39 @@ fn basic(username: &str, password: &SecretString) -> HeaderValue {
     header.set_sensitive(true);
     header
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_old_token_serves_until_it_expires_while_renewal_is_slow_or_failing() {
+        let auth = Authenticator::default();
+        // With no token file, every renewal fails before anything is sent.
+        auth.set(Credentials::TrustedProfile {
+            profile_id: "Profile-1".into(),
+            token_files: Vec::new(),
+            token_url: "http://127.0.0.1/unused".parse().unwrap(),
+        });
+        let header = HeaderValue::from_static("Bearer old");
+        let hold_for = |seconds| {
+            auth.state.lock().token = Some(Token {
+                header: header.clone(),
+                renew_at: Instant::now(),
+                expires_at: Instant::now() + Duration::from_secs(seconds),
+            });
+        };
+        let http = reqwest::Client::builder()
+            .tls_certs_only([])
+            .build()
+            .unwrap();
+
+        hold_for(600);
+        let renewing = auth.exchanging.lock().await;
+        assert_eq!(auth.header(&http).await.unwrap().unwrap(), header);
+        drop(renewing);
+        assert_eq!(auth.header(&http).await.unwrap().unwrap(), header);
+        hold_for(0);
+        assert!(auth.header(&http).await.is_err());
+    }
+}

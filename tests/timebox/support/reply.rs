@@ -68,6 +68,19 @@ impl Reply {
         std::future::pending().await
     }
 
+    /// A body that never ends, with a space after each `pause`.
+    pub fn trickle(pause: Duration) -> Self {
+        let spaces = stream::repeat(()).then(move |()| async move {
+            tokio::time::sleep(pause).await;
+            Ok(Frame::data(Bytes::from_static(b" ")))
+        });
+        let body = StreamBody::new(spaces).boxed_unsync();
+        Self {
+            body,
+            ..Self::new(200, "")
+        }
+    }
+
     pub fn header(mut self, name: &str, value: impl AsRef<str>) -> Self {
         let name: HeaderName = name.parse().unwrap();
         self.headers.insert(name, value.as_ref().parse().unwrap());
