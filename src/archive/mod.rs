@@ -17,6 +17,7 @@ mod ensure;
 mod error;
 mod estimate;
 mod export;
+mod fetch;
 mod listing;
 pub mod locals;
 mod lookup;

@@ -156,3 +156,77 @@ pub fn closing_tombstone(id: &str, rev: &str) -> String {
     let history = json!({ "start": start, "ids": [hash, split_rev(rev).1] });
     json!({ "_id": id, "_rev": closing, "_deleted": true, "_revisions": history }).to_string()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(revs: &[&str], deleted: bool) -> Entry {
+        let revs = revs.iter().map(|&rev| rev.into()).collect();
+        Entry {
+            id: "a".into(),
+            revs,
+            deleted,
+        }
+    }
+
+    fn held(slot: i64, revs: &[&str], deleted: bool) -> Held {
+        Held {
+            slot: Slot(slot),
+            entry: entry(revs, deleted),
+        }
+    }
+
+    fn leaf(rev: &str, deleted: bool, slot: i64, ancestors: &[&str]) -> Leaf {
+        Leaf {
+            rev: rev.into(),
+            deleted,
+            slot: Ok(Slot(slot)),
+            ancestors: entry(ancestors, false).revs,
+        }
+    }
+
+    #[test]
+    fn the_winning_revision_decides_the_box_of_a_conflict() {
+        let leaves = [
+            leaf("9-z", false, 1, &[]),
+            leaf("10-a", false, 2, &[]),
+            leaf("11-a", true, 3, &[]),
+        ];
+        let source = entry(&["10-a", "11-a", "9-z"], false);
+        assert_eq!(place(&source, &leaves, &[]), Place::In(Slot(2)));
+    }
+
+    #[test]
+    fn a_tombstone_follows_its_document_and_not_its_own_time_or_an_old_box() {
+        let boxes = [
+            held(1, &[&closing_rev("1-a")], true),
+            held(2, &["2-b"], false),
+        ];
+        let leaves = [leaf("3-c", true, 3, &["2-b"])];
+        assert_eq!(
+            place(&entry(&["3-c"], true), &leaves, &boxes),
+            Place::In(Slot(2))
+        );
+    }
+
+    #[test]
+    fn a_move_closes_only_what_the_source_wrote_and_only_where_the_window_reaches() {
+        let (source, leaves) = (entry(&["2-b"], false), [leaf("2-b", false, 2, &["1-a"])]);
+        let boxes = [held(1, &["1-a", "1-theirs"], false)];
+        let within = |slot| {
+            let end = Some(Slot(slot));
+            let window = Window {
+                first: end,
+                last: end,
+                is_widened: false,
+            };
+            let route = route(source.clone(), &leaves, &boxes, &Place::In(Slot(2)), window);
+            route.map(|route| (route.to, route.leaves))
+        };
+        let closed = vec![(Slot(1), vec!["1-a".to_owned()])];
+        assert_eq!(within(1), Some((None, closed.clone())));
+        assert_eq!(within(2), Some((Some(Slot(2)), closed)));
+        assert_eq!(within(3), None);
+    }
+}

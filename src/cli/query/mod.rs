@@ -196,7 +196,7 @@ impl Args {
         if let Some(selector) = self.find.clone() {
             ensure!(
                 !self.descending || !find.sort.is_empty(),
-                "--descending needs an order to reverse; give --sort FIELD, or --sort _id"
+                "--descending needs an order to reverse; give --sort FIELD"
             );
             let index = find
                 .use_index

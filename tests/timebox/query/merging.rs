@@ -158,7 +158,7 @@ async fn a_selector_gives_the_documents_of_one_database_that_holds_everything() 
             json!({"limit": 30, "skip": 2}),
         ),
         (
-            &json!({}),
+            &json!({"_id": {"$gt": null}}),
             "--sort _id --descending --page-size 50",
             json!({"sort": [{"_id": "desc"}]}),
         ),
