@@ -37,10 +37,28 @@ impl Collation {
         }
     }
 
+    /// Whether versions of ICU may place the key differently: they order Chinese characters by
+    /// radical or by code point, and each adds symbols. Kana and Hangul stay where they are.
+    pub fn is_disputed(self, key: &Json) -> bool {
+        let in_text = |text: &str| {
+            let is_disputed =
+                |c| matches!(c, '\u{2e80}'..='\u{303f}' | '\u{3100}'..='\u{abff}' | '\u{d7b0}'..);
+            self == Self::Unicode && text.contains(is_disputed)
+        };
+        match key {
+            Json::String(text) => in_text(text),
+            Json::Array(items) => items.iter().any(|item| self.is_disputed(item)),
+            Json::Object(fields) => fields
+                .iter()
+                .any(|(name, value)| in_text(name) || self.is_disputed(value)),
+            _ => false,
+        }
+    }
+
     fn compare_text(self, left: &str, right: &str) -> Ordering {
         match self {
-            Self::Unicode => ICU.compare(left, right),
-            Self::Raw => left.cmp(right),
+            Self::Unicode if left != right => ICU.compare(left, right),
+            _ => left.cmp(right),
         }
     }
 

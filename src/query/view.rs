@@ -1,5 +1,6 @@
 //! Asking one box for the rows of a view.
 
+use itertools::Itertools;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
@@ -8,8 +9,8 @@ use super::feed::{Entry, Page, Pager, Row, Scope};
 use super::json::Json;
 use super::{Error, reduce};
 
-/// Groups fetched past a limit, in case the server's ICU orders some of them differently.
-const SPARE_GROUPS: usize = 100;
+/// The smallest page in a search for a key to stop at, however few groups are wanted.
+const GROUPS_READ_ON: usize = 1000;
 
 #[derive(Clone, Debug, Default)]
 pub struct ViewQuery {
@@ -98,20 +99,14 @@ pub struct ViewPager {
     pub reduces: bool,
     /// Whether its totals will be added to those of other boxes.
     pub is_combined: bool,
-    pub resume: Option<Resume>,
-}
-
-pub struct Resume {
-    /// In the server's order: the first row not given out, or the last group that was.
-    from: Position,
-    /// In Timebox's order, the last group given out.
-    farthest: Option<Position>,
+    /// The first row that has not been given out, or the last group that has.
+    pub resume: Option<Position>,
 }
 
 impl Pager for ViewPager {
     async fn fetch(&mut self, rows: usize, wanted: usize) -> Result<Page, Error> {
         if self.reduces {
-            self.fetch_groups(rows, wanted).await
+            self.fetch_groups(rows).await
         } else {
             self.fetch_rows(rows, wanted).await
         }
@@ -130,59 +125,75 @@ impl ViewPager {
             let differs = |(position, _): &Entry| self.order.positions(position, &last).is_ne();
             if let Some(before_last) = page.entries.iter().rposition(differs) {
                 page.entries.truncate(before_last + 1);
-                self.resume = Some(Resume {
-                    from: last,
-                    farthest: None,
-                });
+                self.resume = Some(last);
                 return Ok(page);
             }
             rows *= 2;
         }
     }
 
-    async fn fetch_groups(&mut self, rows: usize, wanted: usize) -> Result<Page, Error> {
-        let order = self.order;
-        let spare = if rows >= wanted { SPARE_GROUPS } else { 0 };
-        let mut page = self.request(rows + spare).await?;
-        let Some(last) = page.entries.last().map(|(position, _)| position.clone()) else {
-            return Ok(page);
-        };
-        // A group's shortened key can lie past the end key, and CouchDB refuses such a range.
-        let end = self.query.end_key.as_deref().map(Json::read);
-        page.is_last |=
-            end.is_some_and(|end| end.is_ok_and(|end| order.keys(&last.key, &end).is_gt()));
-
-        let before = self.resume.take();
-        if let Some(before) = &before {
-            let is_new = |(position, _): &Entry| order.positions(position, &before.from).is_ne();
-            page.entries.retain(is_new);
+    /// Equal keys must meet in the merge, though versions of ICU disagree on some characters. So
+    /// groups are put in Timebox's order, and a page ends only at a key that all versions agree on.
+    async fn fetch_groups(&mut self, mut rows: usize) -> Result<Page, Error> {
+        let (order, start) = (self.order, self.resume.clone());
+        let mut page = self.next_groups(rows).await?;
+        let is_disputed = |last: &Position| order.collation.is_disputed(&last.key);
+        while self.is_combined && !page.is_last && self.resume.as_ref().is_some_and(is_disputed) {
+            rows = rows.max(GROUPS_READ_ON);
+            let more = self.next_groups(rows).await;
+            let more = more.inspect_err(|_| self.resume = start.clone())?;
+            page.entries.extend(more.entries);
+            (page.bytes, page.is_last) = (page.bytes + more.bytes, more.is_last);
         }
-        let mut farthest = before.and_then(|before| before.farthest);
         if self.is_combined {
-            // ICU versions disagree on a few characters, and equal keys must meet in the merge.
             page.entries.sort_by(|a, b| order.positions(&a.0, &b.0));
-            let all = farthest
+            let end = self.resume.iter().filter(|_| !page.is_last);
+            let keys = start
                 .iter()
                 .chain(page.entries.iter().map(|entry| &entry.0));
-            let mut pairs = all.clone().zip(all.clone().skip(1));
-            if let Some((left, right)) = pairs.find(|(a, b)| order.positions(a, b).is_ge()) {
+            let unsorted = keys
+                .clone()
+                .tuple_windows()
+                .find(|(a, b)| order.positions(a, b).is_ge());
+            let overshoot = keys
+                .last()
+                .into_iter()
+                .zip(end)
+                .find(|(a, b)| order.positions(a, b).is_gt());
+            if let Some((left, right)) = unsorted.or(overshoot) {
                 return Err(Error::Collation {
                     database: self.scope.database.name().to_owned(),
                     keys: [left.key.to_string(), right.key.to_string()],
                 });
             }
-            farthest = all.last().cloned();
         }
-        self.resume = Some(Resume {
-            from: last,
-            farthest,
-        });
+        Ok(page)
+    }
+
+    async fn next_groups(&mut self, rows: usize) -> Result<Page, Error> {
+        let order = self.order;
+        let mut page = self.request(rows).await?;
+        let Some(last) = page.entries.last().map(|(position, _)| position.clone()) else {
+            return Ok(page);
+        };
+        // Downwards, a group's shortened key can lie past the end key, a range that CouchDB refuses.
+        if let (Json::Array(group), Some(Ok(Json::Array(end)))) =
+            (&last.key, self.query.end_key.as_deref().map(Json::read))
+        {
+            let is_start_of_end =
+                std::iter::zip(group, &end).all(|(a, b)| order.keys(a, b).is_eq());
+            page.is_last |= order.descending && group.len() < end.len() && is_start_of_end;
+        }
+        if let Some(given) = self.resume.replace(last) {
+            page.entries
+                .retain(|(position, _)| order.positions(position, &given).is_ne());
+        }
         Ok(page)
     }
 
     async fn request(&self, rows: usize) -> Result<Page, Error> {
         let query = &self.query;
-        let from = self.resume.as_ref().map(|resume| &resume.from);
+        let from = self.resume.as_ref();
         let from_key = from.map(|from| from.key.to_raw());
         let parameters = Parameters {
             limit: rows,

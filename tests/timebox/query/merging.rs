@@ -326,3 +326,31 @@ async fn paging_loses_no_row_to_a_deletion_or_to_a_reply_that_breaks_off() {
         .collect();
     assert_eq!(ids, ["a", "b", "d", "e", "f"]);
 }
+
+#[tokio::test]
+async fn totals_stay_whole_for_keys_that_versions_of_icu_order_differently() {
+    let boxes = Boxes::new().await;
+    // The server orders 娄 by its radical, far from where its code point puts it.
+    for (name, ids) in [("orders_2026_01", "中州砹籠娄"), ("orders_2026_02", "a娄")] {
+        let docs = ids.chars().map(|id| json!({"_id": id, "n": 1}));
+        boxes
+            .fill(name, &[totals()], &docs.collect::<Vec<_>>())
+            .await;
+    }
+    for (args, groups) in [
+        ("--page-size 2", 6),
+        ("--page-size 2 --descending", 6),
+        ("--limit 3", 3),
+    ] {
+        let answer = boxes.json(&format!("--view d/total --group {args}")).await;
+        let rows = answer["rows"].as_array().unwrap();
+        assert_eq!(rows.len(), groups, "{answer}");
+        for row in rows {
+            assert_eq!(
+                row["value"],
+                if row["key"] == "娄" { 2 } else { 1 },
+                "{answer}"
+            );
+        }
+    }
+}
