@@ -3,6 +3,7 @@
 mod archive;
 mod authority;
 mod budget;
+mod figures;
 mod glance;
 mod jobs;
 mod pass;

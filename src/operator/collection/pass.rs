@@ -86,7 +86,7 @@ impl Worker {
             outcome: &outcome,
         };
         let status = report.status();
-        report.export(&status);
+        self.export(outcome.as_ref().ok(), &status);
         let is_reported = self.status.write(status).await;
         if is_reported && outcome.is_ok() {
             self.jobs.deleted.clear();

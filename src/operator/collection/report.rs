@@ -1,4 +1,4 @@
-//! Turns a pass into a status and metrics.
+//! Turns a pass into a status.
 
 use std::cmp::Reverse;
 
@@ -8,7 +8,6 @@ use super::Worker;
 use super::pass::Outcome;
 use crate::api::{BoxStatus, CollectionStatus};
 use crate::calendar::Slot;
-use crate::operator::metrics;
 use crate::operator::problem::Problem;
 use crate::operator::status::{Verdict, conditions, shorten};
 use crate::plan::{BoxState, Phase, Standing, describe, idle_holds};
@@ -85,73 +84,6 @@ impl Report<'_> {
             box_count: view.boxes.len().try_into().ok(),
             boxes: view.list(),
         }
-    }
-
-    pub fn export(&self, status: &CollectionStatus) {
-        let Worker {
-            key,
-            observer,
-            context,
-            jobs,
-            figures,
-            ..
-        } = self.worker;
-        let mut by_phase = Phase::ALL.map(|phase| (phase, [0; 3]));
-        let mut due_since = None;
-        for (outcome, (state, standing)) in self.outcome.iter().flat_map(|outcome| {
-            std::iter::repeat(outcome).zip(observer.boxes.iter().zip(&outcome.plan.standings))
-        }) {
-            let (documents, bytes) = observer
-                .info(&state.name)
-                .map_or((0, 0), |info| (info.doc_count, info.file_bytes));
-            for (_, sums) in by_phase
-                .iter_mut()
-                .filter(|(phase, _)| *phase == standing.phase())
-            {
-                *sums = [sums[0] + 1, sums[1] + documents, sums[2] + bytes];
-            }
-            let quiet = state
-                .marker
-                .as_ref()
-                .and_then(|marker| marker.retirement.quiet.as_ref());
-            if let (Standing::Due { .. }, Some(quiet), Some(retention)) =
-                (standing, quiet, &outcome.collection.policy.retention)
-            {
-                due_since = due_since
-                    .into_iter()
-                    .chain([quiet.since + retention.grace_period])
-                    .min();
-            }
-        }
-        let (key, clock, jobs) = (key.clone(), context.settings.clock.clone(), jobs.progress());
-        let (conditions, rotates_at, is_known) = (
-            status.conditions.clone(),
-            status.rotates_at,
-            self.outcome.is_ok(),
-        );
-        figures.set(move |scrape| {
-            let (labels, now) = (metrics::labels(&key, "collection", &[]), clock.now());
-            scrape.conditions("TimeBoxedCollection", &key, &conditions);
-            for (phase, sums) in by_phase.iter().filter(|_| is_known) {
-                let labels = metrics::labels(&key, "collection", &[("phase", phase.as_str())]);
-                for (metric, sum) in [metrics::BOXES, metrics::DOCUMENTS, metrics::BYTES]
-                    .into_iter()
-                    .zip(sums)
-                {
-                    scrape.gauge(metric, &labels, *sum as f64);
-                }
-            }
-            if let Some(at) = rotates_at {
-                scrape.gauge(metrics::ROTATION, &labels, (at - now).as_seconds_f64());
-            }
-            scrape.gauge(
-                metrics::OVERDUE,
-                &labels,
-                due_since.map_or(0.0, |since| (now - since).as_seconds_f64()),
-            );
-            jobs.iter()
-                .for_each(|(database, progress)| scrape.job(&key, database, progress));
-        });
     }
 }
 
