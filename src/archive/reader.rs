@@ -23,8 +23,9 @@ pub(super) const JOB_LIMIT: usize = 6 << 20;
 const REVISION_LIMIT: usize = 96 << 20;
 /// Jobs are started ahead of the reader while they are expected to total less than this.
 const BYTES_AHEAD: usize = 12 << 20;
-/// The attachments of a revision stay stubs when together they are larger than this.
-const INLINE_LIMIT: u64 = 8 << 20;
+/// The attachments of a revision stay stubs when together they are larger than this. In base64
+/// it fits the lowest limit that Cloudant has had on a request, 10 MB.
+const INLINE_LIMIT: u64 = 6 << 20;
 
 /// Every revision of `listing`, in archive order, with its ancestry and attachments.
 ///

@@ -1,6 +1,7 @@
 //! Tests against real servers. Run them with `make test`.
 
 mod archive;
+mod cli;
 mod cloudant;
 mod doctor;
 mod harness;

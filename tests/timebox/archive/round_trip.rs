@@ -298,6 +298,60 @@ async fn large_documents_among_small_ones_stay_in_bounded_memory() {
 }
 
 #[tokio::test]
+async fn the_largest_inline_attachments_stay_in_bounded_memory() {
+    let site = Site::with(Shape::Readings, 1).await;
+    site.couch
+        .set_config("couchdb", "attachment_stream_buffer_size", "1048576")
+        .await;
+    for n in 0..6 {
+        let path = format!("orders/scan-{n}/page");
+        attach(
+            &site.couch,
+            &path,
+            &[("content-type", "image/png")],
+            noise(6_200_000),
+        )
+        .await;
+    }
+    let archived = site
+        .command("archive", DB)
+        .arg("--compare")
+        .couch(&site.couch)
+        .run()
+        .await
+        .success();
+    let restored = site
+        .restore_as("copy")
+        .couch(&site.couch)
+        .run()
+        .await
+        .success();
+    let peaks = [archived.peak_memory, restored.peak_memory];
+    assert!(peaks.iter().all(|peak| *peak < MEMORY_LIMIT), "{peaks:?}");
+}
+
+#[tokio::test]
+async fn a_listing_of_several_pages_and_sorted_runs_keeps_every_document() {
+    let site = Site::new().await;
+    let dataset = Dataset::new(Shape::Readings, 51_000).ids(Ids::TimeOrdered);
+    site.couch.seed(DB, dataset).await;
+    site.archive().await;
+    let exported = site.command("export", DB).run().await.success().stdout;
+    let lines = exported
+        .lines()
+        .skip(1)
+        .map(|line| serde_json::from_str::<Vec<Value>>(line).unwrap());
+    let key = |leaf: Value| {
+        (
+            leaf["_id"].clone(),
+            leaf["_rev"].clone(),
+            leaf["kwh"].as_f64(),
+        )
+    };
+    itertools::assert_equal(lines.flatten().map(key), dataset.leaves().map(key));
+}
+
+#[tokio::test]
 async fn checkpoints_are_archived_but_not_restored() {
     let site = Site::with(Shape::Readings, 3).await;
     let checkpoint = json!({"session_id": "s", "source_last_seq": "3-x", "history": []});
