@@ -168,6 +168,20 @@ pub struct Retirement {
     pub archived_to: Option<String>,
 }
 
+impl Retirement {
+    /// What is left when a box is no longer to be retired. Its count is as true as it was.
+    pub fn called_off(&self) -> Self {
+        Self {
+            highest: self.highest,
+            ..Self::default()
+        }
+    }
+
+    pub fn has_begun(&self) -> bool {
+        *self != self.called_off()
+    }
+}
+
 /// The start of a grace period. Both clocks must see it pass, so a jump of one cannot cut it short.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

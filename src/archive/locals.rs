@@ -154,7 +154,7 @@ pub async fn first_missing(expected: Batches, db: &Database) -> Result<Option<St
 
 /// Of the documents that a restore brings back: all but checkpoints.
 #[derive(Default)]
-pub(super) struct LocalDigest(Sha256);
+pub(crate) struct LocalDigest(Sha256);
 
 impl LocalDigest {
     pub fn add(&mut self, document: &Revision) -> Result<(), Error> {

@@ -82,14 +82,29 @@ impl Snapshot {
     /// Like [`Self::difference`] with the database as it is now, in a handful of requests. The
     /// changes feed is read last, since a write is the likeliest change.
     pub async fn change_since(&self, db: &Database) -> Result<Option<String>, Error> {
-        match self.look(db).await.map_err(|error| vanished(db, error)) {
+        self.look(db, State::read(db)).await
+    }
+
+    /// Like [`Self::change_since`], without `_local` documents, which can take many requests.
+    pub async fn quick_change_since(&self, db: &Database) -> Result<Option<String>, Error> {
+        let (revs_limit, locals) = (self.state.properties.revs_limit, &self.state.local_digest);
+        self.look(db, State::read_rest(db, revs_limit, locals.clone()))
+            .await
+    }
+
+    async fn look(
+        &self,
+        db: &Database,
+        now: impl Future<Output = Result<State, Error>>,
+    ) -> Result<Option<String>, Error> {
+        let outcome = async { self.change_to(db, now.await?).await }.await;
+        match outcome.map_err(|error| vanished(db, error)) {
             Err(Error::NoDatabase(_)) => Ok(Some("it no longer exists".into())),
             outcome => outcome,
         }
     }
 
-    async fn look(&self, db: &Database) -> Result<Option<String>, Error> {
-        let now = State::read(db).await?;
+    async fn change_to(&self, db: &Database, now: State) -> Result<Option<String>, Error> {
         if let Some(difference) = self.state.difference(&now) {
             return Ok(Some(difference));
         }
@@ -120,6 +135,14 @@ impl State {
         let revs_limit = async { Ok(db.get(&["_revs_limit"]).probe().json().await?) };
         let revs_limit = unless_refused(db, revs_limit.await)?;
         let local_digest = unless_refused(db, LocalDigest::of(db).await)?;
+        Self::read_rest(db, revs_limit, local_digest).await
+    }
+
+    async fn read_rest(
+        db: &Database,
+        revs_limit: Option<u64>,
+        local_digest: Option<String>,
+    ) -> Result<Self, Error> {
         let (marker, security) = tokio::try_join!(db.marker(), db.security())?;
         // Last, so that nothing above can have come from a database that had vanished.
         let info = db.info().await?;
@@ -158,6 +181,7 @@ impl State {
 
     fn difference(&self, later: &Self) -> Option<String> {
         let (was, is) = (&self.properties, &later.properties);
+        let pin = |state: &Self| state.marker.as_ref().and_then(|marker| marker.pin.clone());
         let changes = [
             (
                 self.incarnation() != later.incarnation(),
@@ -167,6 +191,7 @@ impl State {
                 self.info.purges != later.info.purges,
                 "documents were purged",
             ),
+            (pin(self) != pin(later), "it was pinned or released"),
             (was.security != is.security, "its _security was changed"),
             (
                 was.revs_limit != is.revs_limit,

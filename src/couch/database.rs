@@ -12,6 +12,8 @@ use crate::marker::{MARKER_ID, Marker, SEAL_KEY};
 pub struct Database {
     couch: Couch,
     name: String,
+    /// The node and the file, if this is one copy of a shard.
+    copy: Option<(String, String)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -141,6 +143,15 @@ impl Database {
         Self {
             couch,
             name: name.to_owned(),
+            copy: None,
+        }
+    }
+
+    /// One node's copy of a shard, which only a server admin may read.
+    pub(crate) fn copy(&self, node: &str, file: &str) -> Self {
+        Self {
+            copy: Some((node.to_owned(), file.to_owned())),
+            ..self.clone()
         }
     }
 
@@ -154,7 +165,10 @@ impl Database {
 
     /// See [`Couch::background`].
     pub fn background(&self) -> Self {
-        self.couch.background().database(&self.name)
+        Self {
+            couch: self.couch.background(),
+            ..self.clone()
+        }
     }
 
     /// `path` holds unencoded segments. The first may be a document id such as `_design/app`.
@@ -172,7 +186,10 @@ impl Database {
     }
 
     fn request(&self, method: Method, path: &[&str]) -> Request {
-        let mut segments = vec![self.name.as_str()];
+        let mut segments = match &self.copy {
+            Some((node, file)) => vec!["_node", node, file],
+            None => vec![self.name.as_str()],
+        };
         match path.first().and_then(|id| id.split_once('/')) {
             Some((kind @ ("_design" | "_local"), name)) => {
                 segments.extend([kind, name].iter().chain(&path[1..]));

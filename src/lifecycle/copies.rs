@@ -1,17 +1,20 @@
-//! Asks a cluster whether every copy of a database holds the same revisions.
+//! Asks a cluster whether every copy of a database holds the same.
 //!
 //! One stale copy can answer every read, so an archive can match the database twice over and
 //! still lack writes that only the other copies have.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use futures::future::try_join_all;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use super::Error;
-use super::shards::shards;
-use crate::couch::{self, Couch, Database};
+use super::shards::{Shard, shards};
+use crate::archive::locals::LocalDigest;
+use crate::couch::{self, Couch, Database, Security};
 
 const ROWS_PER_PAGE: usize = 5000;
 
@@ -22,7 +25,7 @@ pub(super) enum Copies {
     NotTold,
 }
 
-/// Fails if a node that holds a copy may be out of reach. Cheap, so it also comes before the seal.
+/// Fails if a node that holds a copy may be out of reach.
 pub(super) async fn check_nodes(couch: &Couch) -> Result<Copies, Error> {
     #[derive(Deserialize)]
     struct Membership {
@@ -38,14 +41,22 @@ pub(super) async fn check_nodes(couch: &Couch) -> Result<Copies, Error> {
         nodes => nodes?,
     };
     match nodes.cluster_nodes.difference(&nodes.all_nodes).next() {
-        Some(node) => Err(Error::CopiesDisagree(format!(
-            "the node {node} is not connected"
-        ))),
+        Some(node) => Err(disagree(format!("the node {node} is not connected"))),
         None => Ok(Copies::Agree),
     }
 }
 
+/// Fails unless all copies agree, or the server does not tell.
 pub(super) async fn compare(db: &Database) -> Result<Copies, Error> {
+    let db = db.background();
+    // Internal replication takes a moment to bring a write, such as the seal, to every copy.
+    (|| compare_once(&db))
+        .retry(ConstantBuilder::new().with_delay(Duration::from_secs(1)))
+        .when(|error| matches!(error, Error::CopiesDisagree(_)))
+        .await
+}
+
+async fn compare_once(db: &Database) -> Result<Copies, Error> {
     #[derive(Deserialize)]
     struct ShardMap {
         shard_suffix: Vec<u8>,
@@ -60,35 +71,68 @@ pub(super) async fn compare(db: &Database) -> Result<Copies, Error> {
     if shards.is_empty() {
         return Ok(Copies::Agree);
     }
-    let suffix = match couch
-        .get(&["_node", "_local", "_dbs", db.name()])
-        .json::<ShardMap>()
-        .await
-    {
+    let map = couch.get(&["_node", "_local", "_dbs", db.name()]);
+    let suffix = match map.optional::<ShardMap>().await {
+        Ok(Some(map)) => String::from_utf8_lossy(&map.shard_suffix).into_owned(),
+        Ok(None) => return Err(disagree("a node has yet to learn of the database")),
         Err(error) if is_withheld(&error) => return Ok(Copies::NotTold),
-        map => String::from_utf8_lossy(&map?.shard_suffix).into_owned(),
+        Err(error) => return Err(error.into()),
     };
-    for shard in shards {
-        let file = format!("shards/{}/{}{suffix}", shard.range, db.name());
-        let digests = try_join_all(
-            shard
-                .nodes
-                .iter()
-                .map(|node| leaves_digest(couch, node, &file)),
-        )
-        .await?;
-        if let Some(odd) = digests.iter().position(|digest| *digest != digests[0]) {
-            let (range, one, other) = (&shard.range, &shard.nodes[0], &shard.nodes[odd]);
-            return Err(Error::CopiesDisagree(format!(
-                "shard {range} differs between {one} and {other}"
-            )));
+    for Shard { range, nodes, .. } in shards {
+        let file = format!("shards/{range}/{}{suffix}", db.name());
+        let copies = try_join_all(nodes.iter().map(|node| Contents::read(db, node, &file))).await?;
+        for (node, copy) in nodes.iter().zip(&copies) {
+            if let Some(difference) = copies[0].difference(copy) {
+                let first = &nodes[0];
+                return Err(disagree(format!(
+                    "{first} and {node} differ in shard {range}, in {difference}"
+                )));
+            }
         }
     }
     Ok(Copies::Agree)
 }
 
+/// What an archive takes from whichever copy answers first.
+struct Contents {
+    leaves: u128,
+    locals: String,
+    security: Security,
+}
+
+impl Contents {
+    async fn read(db: &Database, node: &str, file: &str) -> Result<Self, Error> {
+        let copy = db.copy(node, file);
+        let security = match copy.security().await {
+            Err(error) if error.is_not_found() => {
+                return Err(disagree(format!("the node {node} has no copy of {file}")));
+            }
+            security => security?.without_seal(),
+        };
+        Ok(Self {
+            leaves: leaves_digest(&copy).await?,
+            locals: LocalDigest::of(&copy).await?,
+            security,
+        })
+    }
+
+    fn difference(&self, other: &Self) -> Option<&'static str> {
+        if self.leaves != other.leaves {
+            Some("its documents")
+        } else if self.locals != other.locals {
+            Some(
+                "its _local documents; CouchDB never repairs those, so write or delete each of them again",
+            )
+        } else if self.security != other.security {
+            Some("its _security; if that lasts, write it again")
+        } else {
+            None
+        }
+    }
+}
+
 /// A sum, since each copy lists the same leaves in its own order. Counts alone would miss an update.
-async fn leaves_digest(couch: &Couch, node: &str, file: &str) -> Result<u128, Error> {
+async fn leaves_digest(copy: &Database) -> Result<u128, Error> {
     #[derive(Deserialize)]
     struct Page {
         results: Vec<Row>,
@@ -106,17 +150,9 @@ async fn leaves_digest(couch: &Couch, node: &str, file: &str) -> Result<u128, Er
 
     let (mut since, mut sum) = (0, 0u128);
     loop {
-        let request = couch
-            .get(&["_node", node, file, "_changes"])
-            .query("style", "all_docs");
-        let page = request
-            .query("since", since)
-            .query("limit", ROWS_PER_PAGE)
-            .optional::<Page>()
-            .await?;
-        let page = page.ok_or_else(|| {
-            Error::CopiesDisagree(format!("the node {node} has no copy of {file}"))
-        })?;
+        let request = copy.get(&["_changes"]).query("style", "all_docs");
+        let request = request.query("since", since).query("limit", ROWS_PER_PAGE);
+        let page: Page = request.json().await?;
         if page.results.is_empty() {
             return Ok(sum);
         }
@@ -132,6 +168,10 @@ async fn leaves_digest(couch: &Couch, node: &str, file: &str) -> Result<u128, Er
         }
         since = page.last_seq;
     }
+}
+
+fn disagree(how: impl Into<String>) -> Error {
+    Error::CopiesDisagree(how.into())
 }
 
 fn is_withheld(error: &couch::Error) -> bool {

@@ -42,7 +42,7 @@ pub(super) async fn start(
 pub(super) async fn reprieve(owned: &mut OwnedBox, events: &Events) -> Result<(), Error> {
     unseal(owned, "it is no longer to be retired", events).await?;
     owned
-        .update(|marker| marker.retirement = Retirement::default())
+        .update(|marker| marker.retirement = marker.retirement.called_off())
         .await
 }
 

@@ -2,7 +2,7 @@
 
 use super::Error;
 use crate::couch::Database;
-use crate::marker::Marker;
+use crate::marker::{HighestCount, Marker};
 
 #[derive(Clone, Debug)]
 pub(super) struct OwnedBox {
@@ -21,6 +21,14 @@ impl OwnedBox {
         let stored = self.db.marker().await?.filter(is_same);
         self.marker = stored.ok_or_else(|| Error::changed(&self.db, "its marker was replaced"))?;
         Ok(())
+    }
+
+    /// Records a count of documents, if it is the highest so far.
+    pub async fn note_count(&mut self, seen: HighestCount) -> Result<(), Error> {
+        self.update(|marker| {
+            marker.retirement.highest = Some(seen.highest(marker.retirement.highest))
+        })
+        .await
     }
 
     /// Applies `change` to the stored marker. Sends nothing if it would change nothing.

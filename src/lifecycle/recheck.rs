@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use backon::{ConstantBuilder, Retryable};
+use tokio::time::Instant;
 
 use super::copies::{self, Copies};
 use super::retire::{Authority, Due, Retirement};
@@ -10,7 +10,19 @@ use super::{Error, EventKind, Events, grace, seal};
 use crate::archive::{Snapshot, Verified};
 use crate::clock::Clock;
 use crate::couch::Database;
+use crate::marker::MARKER_ID;
 use crate::store::Store;
+
+/// An answer that was long on its way may be out of date, so slower checks are made again.
+const FRESH_FOR: Duration = Duration::from_secs(5);
+/// Thousands of `_local` documents make every look slow, and must not leave the rest out of date.
+const LAST_LOOKS: [Look; 3] = [Look::Whole, Look::Whole, Look::WithoutLocals];
+
+#[derive(Clone, Copy)]
+enum Look {
+    Whole,
+    WithoutLocals,
+}
 
 /// What the box must still be equal to.
 pub(super) enum Evidence<'a> {
@@ -32,20 +44,16 @@ impl<'a, A: Authority> Retirement<'a, A> {
     /// Slow checks come first, so that the quick ones are as fresh as can be at the delete.
     pub(super) async fn recheck(
         &self,
-        before: &Due,
+        before: &mut Due,
         evidence: Evidence<'a>,
     ) -> Result<Cleared<'a>, Error> {
-        let (db, bulk) = (self.db, self.db.background());
-        // Internal replication takes a moment to bring the seal itself to every copy.
-        let copies = (|| copies::compare(&bulk))
-            .retry(ConstantBuilder::new().with_delay(Duration::from_secs(1)))
-            .when(|error| matches!(error, Error::CopiesDisagree(_)))
-            .await?;
-
-        let latest = match Snapshot::take(&bulk).await {
+        let db = self.db;
+        let copies = copies::compare(db).await?;
+        let latest = match Snapshot::take(db).await {
             Err(error) if error.is_source_changed() => return Err(Error::changed(db, error)),
             latest => latest?,
         };
+        before.note_count_of(&latest).await?;
         let kept = match &evidence {
             Evidence::Archive(verified, _) => verified.snapshot(),
             Evidence::Unchanged(snapshot) => snapshot,
@@ -59,7 +67,34 @@ impl<'a, A: Authority> Retirement<'a, A> {
             return Err(Error::changed(db, "an object of its archive is gone"));
         }
 
-        let now = self.still_due().await?;
+        for look in LAST_LOOKS {
+            let began = Instant::now();
+            self.last_look(look, before, &latest, copies).await?;
+            if began.elapsed() < FRESH_FOR {
+                break;
+            }
+        }
+        if !self.authority.leads() {
+            return Err(Error::Withdrawn("this process no longer leads".into()));
+        }
+        Ok(Cleared {
+            db,
+            evidence,
+            clock: self.clock,
+            events: self.events,
+        })
+    }
+
+    /// The quick checks. The database's contents come last, since a missed write cannot be undone.
+    async fn last_look(
+        &self,
+        look: Look,
+        before: &Due,
+        latest: &Snapshot,
+        copies: Copies,
+    ) -> Result<(), Error> {
+        let db = self.db;
+        let mut now = self.still_due().await?;
         if now.retention.action != before.retention.action
             || now.retention.verify != before.retention.verify
         {
@@ -72,33 +107,33 @@ impl<'a, A: Authority> Retirement<'a, A> {
         {
             return Err(Error::changed(db, "it was recreated"));
         }
-        let highest = grace::count(&now.info)
-            .highest(now.owned.marker.retirement.highest)
-            .documents;
+        now.owned.note_count(grace::count(&now.info)).await?;
         if copies == Copies::Agree {
             copies::check_nodes(db.couch()).await?;
         }
         if !seal::is_sealed(db).await? {
             return Err(Error::changed(db, "its seal was removed"));
         }
-        if let Some(change) = latest.change_since(db).await? {
+        let change = match look {
+            Look::Whole => latest.change_since(db).await?,
+            Look::WithoutLocals => latest.quick_change_since(db).await?,
+        };
+        if let Some(change) = change {
             return Err(Error::changed(db, change));
         }
-        if copies == Copies::NotTold && latest.documents() < highest {
-            let listed = latest.documents();
+        let listed = latest.documents();
+        let highest = now
+            .owned
+            .marker
+            .retirement
+            .highest
+            .map_or(0, |count| count.documents);
+        if copies == Copies::NotTold && listed < highest {
             return Err(Error::CopiesDisagree(format!(
-                "the server lists {listed} documents, but it has shown {highest}"
+                "the server lists {listed} documents, but it has shown {highest}; if you are sure that none is missing, remove retirement.highest from {MARKER_ID}"
             )));
         }
-        if !self.authority.leads() {
-            return Err(Error::Withdrawn("this process no longer leads".into()));
-        }
-        Ok(Cleared {
-            db,
-            evidence,
-            clock: self.clock,
-            events: self.events,
-        })
+        Ok(())
     }
 }
 

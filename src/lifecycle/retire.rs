@@ -8,12 +8,12 @@ use tokio::time::Instant;
 use super::observe::read_box;
 use super::owned::OwnedBox;
 use super::recheck::{Cleared, Evidence};
-use super::seal::{self, Seal};
-use super::{Error, EventKind, Events, copies, grace};
+use super::{Error, EventKind, Events, copies, grace, seal};
 use crate::archive::{self, Snapshot, Verified};
 use crate::calendar::Slot;
 use crate::clock::Clock;
 use crate::couch::{Database, DatabaseInfo};
+use crate::marker::HighestCount;
 use crate::plan::{
     Circumstances, Now, Policy, Retention, Standing, Verification, describe, standing,
 };
@@ -56,6 +56,16 @@ pub(super) struct Due {
     pub info: DatabaseInfo,
     pub policy: Policy,
     pub retention: Retention,
+}
+
+impl Due {
+    pub async fn note_count_of(&mut self, snapshot: &Snapshot) -> Result<(), Error> {
+        let seen = HighestCount {
+            documents: snapshot.documents(),
+            purges: snapshot.purges(),
+        };
+        self.owned.note_count(seen).await
+    }
 }
 
 impl<'a, A: Authority> Retirement<'a, A> {
@@ -122,15 +132,15 @@ impl<'a, A: Authority> Retirement<'a, A> {
     }
 
     async fn clear_for_deletion(&self, due: &mut Due) -> Result<Cleared<'a>, Error> {
-        // A box stays writable for as long as it is plain that it could not be deleted.
-        copies::check_nodes(self.db.couch()).await?;
+        // A box stays writable for as long as it is plain that it could not be deleted. Sealing
+        // also writes back the `_security` that it read, which must not be a stale copy's.
+        copies::compare(self.db).await?;
         let (evidence, sealed_at) = if due.retention.action.archives() {
             let store = self.working_store().await?;
             let sealed_at = self.seal(due).await?;
-            (
-                Evidence::Archive(Box::new(self.archive(due, store).await?), store),
-                sealed_at,
-            )
+            let verified = self.archive(due, store).await?;
+            due.note_count_of(verified.snapshot()).await?;
+            (Evidence::Archive(Box::new(verified), store), sealed_at)
         } else {
             // Nothing would keep a write that slips in around the seal, so any write must show.
             let snapshot = Snapshot::take(&self.db.background()).await?;
@@ -163,6 +173,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
     /// Returns when the seal was last seen to hold. An earlier process's word does not count.
     async fn seal(&self, due: &mut Due) -> Result<Instant, Error> {
         self.progress.start("sealing", None);
+        due.owned.confirm().await?;
         let was_sealed = due.owned.marker.retirement.sealed && seal::is_sealed(self.db).await?;
         if !was_sealed {
             self.require_quiet(due).await?;
@@ -173,10 +184,15 @@ impl<'a, A: Authority> Retirement<'a, A> {
             marker.retirement.highest = Some(seen.highest(marker.retirement.highest));
         });
         marked.await?;
-        match seal::seal(self.db, due.info.partitioned).await? {
-            Seal::Proven if was_sealed => {}
-            Seal::Proven => self.events.emit(EventKind::Sealed, self.db.name(), "is sealed, and refuses writes"),
-            Seal::Unproven => self.events.emit(
+        let seal = seal::seal(self.db, due.info.partitioned).await?;
+        // Otherwise each of these would make up for a document that a stale copy lacks.
+        let mut highest = seen.highest(due.owned.marker.retirement.highest);
+        highest.documents += seal.new_documents;
+        due.owned.note_count(highest).await?;
+        match seal.is_proven {
+            true if was_sealed => {}
+            true => self.events.emit(EventKind::Sealed, self.db.name(), "is sealed, and refuses writes"),
+            false => self.events.emit(
                 EventKind::SealUnproven,
                 self.db.name(),
                 "is sealed, but not every shard was seen to refuse a write; any write still stops its deletion",

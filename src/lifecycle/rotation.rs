@@ -259,7 +259,7 @@ impl Rotation<'_> {
                 state.has_seal_key = false;
             }
             Step::StartGrace { early } => {
-                let is_first = owned.marker.retirement == Default::default();
+                let is_first = !owned.marker.retirement.has_begun();
                 grace::start(&mut owned, circumstances.now, early, self.events).await?;
                 (state.has_seal_key, state.written) = (false, false);
                 if is_first {
@@ -277,11 +277,7 @@ impl Rotation<'_> {
             }
             _ => {
                 let seen = grace::count(&self.info(observer, &action.name).await?);
-                owned
-                    .update(|marker| {
-                        marker.retirement.highest = Some(seen.highest(marker.retirement.highest))
-                    })
-                    .await?;
+                owned.note_count(seen).await?;
             }
         }
         observer.update(

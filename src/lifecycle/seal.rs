@@ -4,7 +4,6 @@
 //! it. The recheck before the delete carries the safety.
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::shards::shards;
@@ -16,11 +15,28 @@ const ATTEMPTS: usize = 3;
 /// More conflicting revisions of the seal than replication could plausibly leave.
 const MOST_CONFLICTS: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Seal {
-    /// Every shard refused a write, with the seal's own message.
-    Proven,
-    Unproven,
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Seal {
+    /// Whether every shard refused a write, with the seal's own message.
+    pub is_proven: bool,
+    /// By how much the seal and its probes raised the database's count of documents.
+    pub new_documents: u64,
+}
+
+/// The server's answer to one document.
+#[derive(Default, Deserialize)]
+struct Written {
+    rev: Option<String>,
+    reason: Option<String>,
+}
+
+impl Written {
+    fn new_documents(&self) -> u64 {
+        self.rev
+            .as_ref()
+            .is_some_and(|rev| rev.starts_with("1-"))
+            .into()
+    }
 }
 
 #[derive(Deserialize)]
@@ -43,6 +59,7 @@ pub async fn seal(db: &Database, partitioned: bool) -> Result<Seal, Error> {
     } else {
         validator_on_name(db)
     };
+    let mut seal = Seal::default();
     for attempt in 0..ATTEMPTS {
         let stored = stored(db).await?;
         let is_written = stored
@@ -56,13 +73,18 @@ pub async fn seal(db: &Database, partitioned: bool) -> Result<Seal, Error> {
                 "autoupdate": false,
                 "validate_doc_update": validator,
             });
-            write(db, doc, stored).await?;
+            seal.new_documents += write(db, doc, stored).await?.new_documents();
         }
-        if refuses_on_every_shard(db, partitioned).await? {
-            return Ok(Seal::Proven);
+        let answers = probe_every_shard(db, partitioned).await?;
+        seal.new_documents += answers.iter().map(Written::new_documents).sum::<u64>();
+        seal.is_proven = answers
+            .iter()
+            .all(|answer| answer.reason.as_deref() == Some(REFUSAL));
+        if seal.is_proven {
+            break;
         }
     }
-    Ok(Seal::Unproven)
+    Ok(seal)
 }
 
 /// Does nothing to a box that is not sealed. Says whether there was a seal.
@@ -114,7 +136,7 @@ async fn stored(db: &Database) -> Result<Option<Stored>, Error> {
     db.get(&[SEAL_ID]).cost(Class::Read, 1).optional().await
 }
 
-async fn write(db: &Database, mut doc: Value, over: Option<Stored>) -> Result<(), Error> {
+async fn write(db: &Database, mut doc: Value, over: Option<Stored>) -> Result<Written, Error> {
     if let Some(stored) = over {
         doc["_rev"] = stored.rev.into();
     }
@@ -122,46 +144,38 @@ async fn write(db: &Database, mut doc: Value, over: Option<Stored>) -> Result<()
         .put(&[SEAL_ID])
         .cost(Class::Write, 1)
         .json_body(&doc)
-        .json::<IgnoredAny>()
+        .json()
         .await
     {
         // A retry meets its own first attempt. Both callers look again afterwards.
-        Err(error) if error.status() != Some(409) => Err(error),
-        _ => Ok(()),
+        Err(error) if error.status() == Some(409) => Ok(Written::default()),
+        written => written,
     }
 }
 
-/// Tries to write a tombstone to each shard, which is all that an open one would keep.
-async fn refuses_on_every_shard(db: &Database, partitioned: bool) -> Result<bool, Error> {
-    #[derive(Deserialize)]
-    struct Row {
-        reason: Option<String>,
-    }
-
-    let mut probes = Vec::new();
-    for shard in shards(db).await? {
-        let Some(key) = shard.key(|n| format!("{PROBE_PREFIX}{n}")) else {
-            return Ok(false);
-        };
-        let id = if partitioned { format!("{key}:0") } else { key };
-        probes.push(json!({ "_id": id, "_deleted": true }));
-    }
-    for batch in probes.chunks(db.couch().batch_size(Class::Write, probes.len())) {
+/// Tries to write a tombstone to each shard, which is all that an open one would keep. A shard
+/// that gave no answer has an empty one.
+async fn probe_every_shard(db: &Database, partitioned: bool) -> Result<Vec<Written>, Error> {
+    let shards = shards(db).await?;
+    let keys = shards
+        .iter()
+        .filter_map(|shard| shard.key(|n| format!("{PROBE_PREFIX}{n}")));
+    let ids = keys.map(|key| if partitioned { format!("{key}:0") } else { key });
+    let probes = Vec::from_iter(ids.map(|id| json!({ "_id": id, "_deleted": true })));
+    let mut answers = Vec::new();
+    for batch in probes.chunks(db.couch().batch_size(Class::Write, shards.len())) {
         let request = db.post(&["_bulk_docs"]).cost(Class::Write, batch.len());
-        let rows: Vec<Row> = match request.json_body(&json!({ "docs": batch })).json().await {
-            Ok(rows) => rows,
-            // One of the application's validators is broken, and fails every write.
-            Err(error) if error.status() == Some(500) => return Ok(false),
-            Err(error) => return Err(error),
-        };
-        if rows
-            .iter()
-            .filter(|row| row.reason.as_deref() == Some(REFUSAL))
-            .count()
-            != batch.len()
+        match request
+            .json_body(&json!({ "docs": batch }))
+            .json::<Vec<_>>()
+            .await
         {
-            return Ok(false);
+            Ok(rows) => answers.extend(rows),
+            // One of the application's validators is broken, and fails every write.
+            Err(error) if error.status() == Some(500) => break,
+            Err(error) => return Err(error),
         }
     }
-    Ok(true)
+    answers.resize_with(shards.len(), Written::default);
+    Ok(answers)
 }

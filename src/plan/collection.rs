@@ -275,7 +275,7 @@ fn retirement_step(state: &BoxState, marker: &Marker, standing: &Standing) -> Op
         }
         Standing::Due { .. } => Some(Step::Retire),
         Standing::Archived | Standing::Restoring => None,
-        _ => (state.has_seal_key || *progress != Default::default()).then_some(Step::Reprieve),
+        _ => (state.has_seal_key || progress.has_begun()).then_some(Step::Reprieve),
     }
 }
 
