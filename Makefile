@@ -5,7 +5,7 @@ CA_BUNDLE ?= /etc/ssl/certs/ca-certificates.crt
 HOST = $(shell rustc --print host-tuple)
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help demo test bench lint generate rootfs image image-demo
+.PHONY: help demo test chaos bench lint generate rootfs image image-demo
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -22,6 +22,11 @@ test: ## Run the tests on real servers; T=name picks some
 bench: ## Time Timebox beside couchbackup, and at scale; B=peer/orders picks some
 	$(HARNESS) install couchdb minio kubernetes couchbackup
 	$(HARNESS) run -- cargo bench --locked --quiet --bench suite -- $(B)
+
+chaos: ## Retire boxes amid writers, kills and clock jumps; FOR=10m or RETIREMENTS=1000, SEED=n
+	$(HARNESS) install couchdb minio kubernetes faketime
+	CHAOS_FOR=$(FOR) CHAOS_RETIREMENTS=$(RETIREMENTS) CHAOS_SEED=$(SEED) $(HARNESS) run couch-1 minio kube -- \
+		cargo test --locked --test timebox safety::chaos -- --ignored --nocapture
 
 lint: ## Check formatting and run every linter
 	$(HARNESS) install checks kubernetes

@@ -14,6 +14,7 @@ declare -A packages=(
   [couchbackup]="nodejs=22 zstd=1.5"
   [checks]="shellcheck=0.11.0 actionlint=1.7.12 cargo-deny=0.19.0 lua=5.4"
   [buildah]="buildah=1.43.0"
+  [faketime]="libfaketime=0.9.8"
 )
 declare -A npm_packages=([couchbackup]="@cloudant/couchbackup@2.11.12")
 declare -A programs=(
@@ -23,6 +24,7 @@ declare -A programs=(
   [couchbackup]="node zstd couchbackup couchrestore"
   [checks]="shellcheck actionlint cargo-deny lua"
   [buildah]="buildah"
+  [faketime]="faketime"
 )
 
 # conda-forge has neither. The first of these Debian packages that exists holds the program.

@@ -11,5 +11,6 @@ mod planning;
 mod query;
 mod resources;
 mod rig;
+mod safety;
 mod split;
 mod support;

@@ -126,6 +126,11 @@ impl Rig {
         }
     }
 
+    /// Whether the operator has stopped by itself.
+    pub fn has_ended(&self) -> bool {
+        self.operator.as_ref().is_some_and(|run| run.is_finished())
+    }
+
     pub fn jump_to(&self, now: &str) {
         self.clock.set(time(now));
     }

@@ -1,0 +1,118 @@
+//! Changes in Kubernetes between verification and the DELETE, which no watch has delivered.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use serde_json::json;
+
+use super::kube_proxy::KubeProxy;
+use super::pause::Pause;
+use crate::rig::*;
+use crate::support::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Edit {
+    /// Shows that the box would have gone.
+    Nothing,
+    Hold,
+    Keep,
+    Paused,
+    Suspend,
+    Restore,
+    RevokedGrant,
+    LostLease,
+    DeletedCollection,
+}
+
+#[tokio::test]
+async fn the_last_check_sees_every_edit_that_the_watch_has_missed() {
+    use Edit::*;
+    let (couch, owner) = tokio::join!(CouchServer::lease(), Namespace::create());
+    owner.couch_secret("couchdb", &couch).await;
+    let api = KubeProxy::start(&owner).await;
+    let edits = [
+        Nothing,
+        Hold,
+        Keep,
+        Paused,
+        Suspend,
+        Restore,
+        RevokedGrant,
+        LostLease,
+        DeletedCollection,
+    ];
+    for edit in edits {
+        api.proxy.take_log();
+        let rig = Rig::on(couch.clone(), "2025-06-15").await;
+        retire_despite(edit, rig, &owner, &api).await;
+    }
+}
+
+async fn retire_despite(edit: Edit, mut rig: Rig, owner: &Namespace, api: &KubeProxy) {
+    let prefix = format!("{edit:?}").to_lowercase();
+    let database = format!("{prefix}_2025_01");
+    rig.couch.create_database(&database).await;
+    let account = json!({"apiVersion": "timebox.dev/v1alpha1", "kind": "CouchAccount", "metadata": {"name": "shared"}, "spec": {
+        "url": rig.proxy.url,
+        "auth": {"basic": {"secretRef": {"name": "couchdb"}}},
+        "tenants": [{"namespace": rig.namespace.name, "prefixes": [prefix]}],
+    }});
+    owner.apply_object(&account).await.unwrap();
+    let spec = json!({
+        "accountRef": {"name": "shared", "namespace": owner.name},
+        "prefix": prefix,
+        "adoptExisting": true,
+        "retention": {"keep": 1, "gracePeriod": "0s"},
+        "archive": rig.archive(),
+    });
+    rig.collection("orders", spec).await;
+
+    api.proxy.hook(|call| async move {
+        match call.parameter("watch") {
+            Some(_) => Reply::stall().await,
+            None => call.forward().await,
+        }
+    });
+    // The manifest is read back once when it is written, and once more by the recheck.
+    let reads = AtomicUsize::new(0);
+    let pause = Pause::before(&rig.store, move |call| {
+        call.is("GET", ".json") && reads.fetch_add(1, Relaxed) == 1
+    });
+    rig.settings.namespaces.push(owner.name.clone());
+    let direct = std::mem::replace(&mut rig.namespace.client, api.client());
+    rig.start();
+    rig.namespace.client = direct;
+
+    let make = async {
+        let retention = async |change| rig.edit("orders", json!({ "retention": change })).await;
+        match edit {
+            Edit::Nothing => {}
+            Edit::Hold => retention(json!({"holds": [database]})).await,
+            Edit::Keep => retention(json!({"keep": 12})).await,
+            Edit::Paused => retention(json!({"paused": true})).await,
+            Edit::Suspend => rig.edit("orders", json!({"suspend": true})).await,
+            Edit::Restore => rig.restore("audit", json!({ "database": database })).await,
+            Edit::RevokedGrant => {
+                let patch = json!({"spec": {"tenants": null}});
+                owner.patch("CouchAccount", "shared", &patch).await.unwrap();
+            }
+            Edit::LostLease => {
+                let patch = json!({"spec": {"holderIdentity": "another"}});
+                rig.namespace
+                    .patch("Lease", "timebox-timebox", &patch)
+                    .await
+                    .unwrap();
+            }
+            Edit::DeletedCollection => rig.namespace.delete(COLLECTION, "orders").await,
+        }
+        api.proxy.take_log();
+    };
+    pause.run(make).await;
+
+    // A second uncached read belongs to the next try, so the first has ended.
+    let deletes = || rig.proxy.count("DELETE", "");
+    let tries = || api.proxy.count("GET", "/timeboxrestores");
+    let has_ended =
+        async || deletes() > 0 || (edit != Edit::Nothing && tries() > 1) || rig.has_ended();
+    until("the retirement to end", has_ended, |&ended| ended).await;
+    assert_eq!(deletes(), usize::from(edit == Edit::Nothing), "{edit:?}");
+}
