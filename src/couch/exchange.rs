@@ -85,6 +85,11 @@ impl Exchange {
         attempt: Attempt,
     ) -> Error {
         let body = tokio::time::timeout(self.patience, reply.bytes(ERROR_REPLY_LIMIT)).await;
+        // Only its body tells CouchDB's 404 from a gateway's, so one that broke off is asked again.
+        let broke_off = matches!(body, Err(_) | Ok(Err(Error::Unreachable { .. })));
+        if broke_off && reply.status() == 404 {
+            return reply.unusable("the body of its 404 broke off");
+        }
         let body = body.ok().and_then(Result::ok).unwrap_or_default();
         let body: Value = serde_json::from_slice(&body).unwrap_or_default();
         let (auth, status) = (self.couch.auth(), reply.status());
