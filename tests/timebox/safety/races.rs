@@ -100,6 +100,8 @@ async fn couch_steps(case: Case<'_>) -> Vec<Step> {
     let steps = case.record();
     case.retire().await.unwrap();
     let steps = steps.lock().clone();
+    let delete = steps.iter().position(|step| step.is("DELETE", "")).unwrap();
+    assert!(steps[delete - 1].is("GET", "/_changes"), "{steps:#?}");
     steps.into_iter().filter(|step| !step.is_store).collect()
 }
 
