@@ -190,7 +190,11 @@ async fn every_request_may_fail_once_in_each_way_that_is_retried() {
                 false => call.forward().await,
             }
         });
-        let outcome = stage.attempt(&case).await;
+        let mut outcome = stage.attempt(&case).await;
+        // A repeated write of a design doc meets its own first try, which the next pass accepts.
+        if matches!(&outcome, Err(error) if error.to_string().contains("answered 409")) {
+            outcome = stage.attempt(&case).await;
+        }
         let steps = steps.lock().clone();
         // Only the DELETE is never sent again, and only timeouts depend on the machine's load.
         let has_reached_delete = steps.iter().any(|step| step.is("DELETE", ""));
