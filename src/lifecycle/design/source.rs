@@ -151,7 +151,17 @@ pub(super) async fn listed(db: &Database) -> Result<Vec<(String, Map<String, Val
         .get(&["_design_docs"])
         .query("include_docs", true)
         .limit(LARGEST_REPLY);
-    let listing: Listing<Row> = request.cost(Class::Query, 1).json().await?;
+    let whole = |body: bytes::Bytes| {
+        let listing: Listing<Row> =
+            serde_json::from_slice(&body).map_err(|error| error.to_string())?;
+        // A box would be published without the missing doc. What Cloudant counts here is not known.
+        let is_short = listing.total_rows > Some(listing.rows.len()) && !db.couch().is_cloudant();
+        match is_short {
+            true => Err("it lists fewer design docs than it counts".to_owned()),
+            false => Ok(listing),
+        }
+    };
+    let listing = request.cost(Class::Query, 1).parse(whole).await?;
     Ok(listing
         .rows
         .into_iter()
@@ -172,4 +182,5 @@ pub async fn revisions_digest(db: &Database) -> Result<String, Error> {
 #[derive(Deserialize)]
 struct Listing<Row> {
     rows: Vec<Row>,
+    total_rows: Option<usize>,
 }

@@ -33,8 +33,7 @@ impl Fault {
             // At a read, it leaves the servers just as a crash before the next write does.
             Self::CrashBefore => step.is_write() || super::sweeps_all(),
             Self::FailAfter | Self::CrashAfter => step.is_write(),
-            // Nothing tells this listing from that of a box with one design doc fewer.
-            Self::DropRow if step.is("GET", "_2025_01/_design_docs") => false,
+
             Self::DropRow => {
                 step.request.contains("?prefix=") || listings.iter().any(|end| step.is("", end))
             }
