@@ -5,9 +5,10 @@ use std::io::{ErrorKind, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use comfy_table::{Table, presets};
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use itertools::Itertools;
 use serde::Serialize;
+use tabwriter::TabWriter;
 
 use crate::progress::{Progress, Stage};
 
@@ -62,15 +63,20 @@ pub fn table<Row: IntoIterator<Item = String>>(
     header: &[&str],
     rows: impl IntoIterator<Item = Row>,
 ) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header);
-    for row in rows {
-        table.add_row(row.into_iter().collect::<Vec<_>>());
+    let header = header.join("\t");
+    let rows = rows.into_iter().map(|row| {
+        let mut cells = row.into_iter().map(|cell| cell.replace(['\t', '\n'], " "));
+        cells.join("\t")
+    });
+    let mut table = TabWriter::new(Vec::new()).padding(3);
+    for line in [header].into_iter().chain(rows) {
+        writeln!(table, "{line}").expect("writing to memory cannot fail");
     }
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 3));
-    }
-    table.trim_fmt()
+    let text = table.into_inner().expect("writing to memory cannot fail");
+    String::from_utf8_lossy(&text)
+        .lines()
+        .map(str::trim_end)
+        .join("\n")
 }
 
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
