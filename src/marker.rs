@@ -106,6 +106,9 @@ pub struct RestoreRecord {
     pub archives: Vec<String>,
     /// How many of their parts, taken in order, are already written.
     pub parts_done: u64,
+    /// Whether their `_local` documents are written and compared. Those have no history, so
+    /// writing them again would replace what an application has written since.
+    pub locals_done: bool,
     /// Whether the box was compared with those archives and found to hold all of them.
     pub complete: bool,
 }

@@ -152,6 +152,14 @@ pub async fn first_missing(expected: Batches, db: &Database) -> Result<Option<St
     Ok(None)
 }
 
+/// Whether `db` shows any `_local` document but checkpoints.
+pub async fn has_any(db: &Database) -> Result<bool, Error> {
+    match LocalDigest::of(db).await {
+        Err(Error::Couch(error)) if is_definite_refusal(db, &error) => Ok(false),
+        digest => Ok(digest? != LocalDigest::default().finish()),
+    }
+}
+
 /// Of the documents that a restore brings back: all but checkpoints.
 #[derive(Default)]
 pub(crate) struct LocalDigest(Sha256);

@@ -38,19 +38,19 @@ async fn replaces(new: &Archive, old: &Archive, snapshot: &Snapshot) -> Result<b
     let was_restored =
         restore.is_some_and(|restore| restore.complete && restore.archives.contains(&was.id));
     let is_same_server = is.server.key() == was.server.key();
-    let is_same_incarnation = is_same_server && is.incarnation == was.incarnation;
+    let started = is.incarnation.instance_start_time;
+    let is_identified = started.is_some() || is.incarnation.marker_id.is_some();
+    let is_same_incarnation = is_same_server && is_identified && is.incarnation == was.incarnation;
     // Adoption gives a database its marker without creating it again.
     let is_as_old =
-        is_same_server && is.incarnation.instance_start_time == was.incarnation.instance_start_time;
-    if !was_restored && !is_as_old {
+        is_same_server && started.is_some() && started == was.incarnation.instance_start_time;
+    if !was_restored && !is_same_incarnation && !is_as_old {
         return Ok(false);
     }
     // A purge is meant to last, so a merge must not bring its documents back.
-    let is_identified =
-        is.incarnation.instance_start_time.is_some() || is.incarnation.marker_id.is_some();
     let was_purged = match was_restored {
         true => is.purges > 0,
-        false => is_same_incarnation && is_identified && is.purges > was.purges,
+        false => is_same_incarnation && is.purges > was.purges,
     };
     if was_purged || (is_same_incarnation && is.leaf_digest == was.leaf_digest) {
         return Ok(true);

@@ -25,6 +25,16 @@ pub(super) enum Copies {
     NotTold,
 }
 
+impl Copies {
+    /// A server that told once must tell again, or one stray refusal would skip the comparison.
+    pub fn as_told_as(self, earlier: Self) -> Result<Self, Error> {
+        match (earlier, self) {
+            (Self::Agree, Self::NotTold) => Err(disagree("the server no longer shows its nodes")),
+            _ => Ok(self),
+        }
+    }
+}
+
 /// Fails if a node that holds a copy may be out of reach.
 pub(super) async fn check_nodes(couch: &Couch) -> Result<Copies, Error> {
     #[derive(Deserialize)]
@@ -174,6 +184,10 @@ fn disagree(how: impl Into<String>) -> Error {
     Error::CopiesDisagree(how.into())
 }
 
+/// A gateway's refusal has no `error` field, and says nothing of what the server would tell.
 fn is_withheld(error: &couch::Error) -> bool {
-    matches!(error.status(), Some(401 | 403..=405))
+    let is_couchdbs = error
+        .refusal()
+        .is_some_and(|refusal| !refusal.error.is_empty());
+    is_couchdbs && matches!(error.status(), Some(401 | 403..=405))
 }

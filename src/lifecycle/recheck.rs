@@ -46,9 +46,10 @@ impl<'a, A: Authority> Retirement<'a, A> {
         &self,
         before: &mut Due,
         evidence: Evidence<'a>,
+        copies: Copies,
     ) -> Result<Cleared<'a>, Error> {
         let db = self.db;
-        let copies = copies::compare(db).await?;
+        let copies = copies::compare(db).await?.as_told_as(copies)?;
         let latest = match Snapshot::take(db).await {
             Err(error) if error.is_source_changed() => return Err(Error::changed(db, error)),
             latest => latest?,
@@ -109,7 +110,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
         }
         now.owned.note_count(grace::count(&now.info)).await?;
         if copies == Copies::Agree {
-            copies::check_nodes(db.couch()).await?;
+            copies::check_nodes(db.couch()).await?.as_told_as(copies)?;
         }
         if !seal::is_sealed(db).await? {
             return Err(Error::changed(db, "its seal was removed"));

@@ -188,7 +188,10 @@ impl Restoration {
         warnings.extend(self.write_revs_limit(db).await?);
         progress.start("restoring", Some(revisions));
         self.write_revisions(target, progress).await?;
-        self.write_locals(db).await?;
+        if !target.locals_done {
+            self.write_locals(db).await?;
+            target.record_locals().await?;
+        }
         warnings.extend(self.write_security(db).await?);
         progress.start("comparing", Some(revisions));
         if let Some(difference) = self.difference(db, revisions, progress).await? {
@@ -292,7 +295,15 @@ impl Restoration {
             // A later archive's document replaces an earlier one's.
             writer.flush().await?;
         }
-        Ok(())
+        // Compared now, since the application may change them once `_security` lets it in.
+        match locals::first_missing(self.newest().local_documents(), db).await? {
+            Some(id) => Err(archive::Error::Mismatch(format!(
+                "{} lacks {id:?} after the restore",
+                db.name()
+            ))
+            .into()),
+            None => Ok(()),
+        }
     }
 
     async fn write_security(&self, db: &Database) -> Result<Option<String>, Error> {
@@ -348,7 +359,6 @@ impl Restoration {
                 return Ok(Some(explain(archive, difference)));
             }
         }
-        let lost = locals::first_missing(self.newest().local_documents(), db).await?;
-        Ok(lost.map(|id| explain(self.newest(), format!("lacks {id:?}"))))
+        Ok(None)
     }
 }

@@ -134,7 +134,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
     async fn clear_for_deletion(&self, due: &mut Due) -> Result<Cleared<'a>, Error> {
         // A box stays writable for as long as it is plain that it could not be deleted. Sealing
         // also writes back the `_security` that it read, which must not be a stale copy's.
-        copies::compare(self.db).await?;
+        let copies = copies::compare(self.db).await?;
         let (evidence, sealed_at) = if due.retention.action.archives() {
             let store = self.working_store().await?;
             let sealed_at = self.seal(due).await?;
@@ -159,7 +159,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
             .min(LONGEST_SETTLING);
         tokio::time::sleep_until(sealed_at + settling).await;
         self.progress.start("rechecking", None);
-        self.recheck(due, evidence).await
+        self.recheck(due, evidence, copies).await
     }
 
     async fn working_store(&self) -> Result<&'a Store, Error> {

@@ -2,7 +2,7 @@
 
 use super::super::seal::unseal;
 use super::{Done, Error};
-use crate::archive::{self, Listing};
+use crate::archive::{self, Listing, locals};
 use crate::couch::{CreateOptions, Database, DatabaseInfo};
 use crate::marker::{Marker, Owner, Pin, RestoreRecord, Retirement};
 use crate::progress::Progress;
@@ -26,6 +26,7 @@ pub(super) struct Claim {
 pub(super) struct Target {
     pub db: Database,
     pub parts_done: u64,
+    pub locals_done: bool,
     marker_id: String,
 }
 
@@ -79,6 +80,7 @@ impl Claim {
                 false => Ok(Target {
                     db: db.background(),
                     parts_done: record.parts_done,
+                    locals_done: record.locals_done,
                     marker_id: marker.id.clone(),
                 }),
             });
@@ -93,6 +95,9 @@ impl Claim {
                 Some(marker) if is_owned && self.is_own_name => {
                     keep(db, &marker, None, self.pin).await?;
                     Ok(Err(Done::StillExisted))
+                }
+                _ if info.documents() == 0 => {
+                    refuse("is not empty: it holds _local documents".into())
                 }
                 _ => refuse(format!(
                     "is not empty: it holds {} documents and {} deleted ones",
@@ -125,6 +130,7 @@ impl Claim {
         Ok(Ok(Target {
             db: db.background(),
             parts_done: 0,
+            locals_done: false,
             marker_id: fresh.id,
         }))
     }
@@ -134,6 +140,10 @@ impl Target {
     pub async fn record(&self, parts_done: u64) -> Result<(), Error> {
         self.update(|_, record| record.parts_done = parts_done)
             .await
+    }
+
+    pub async fn record_locals(&self) -> Result<(), Error> {
+        self.update(|_, record| record.locals_done = true).await
     }
 
     pub async fn complete(&self) -> Result<(), Error> {
@@ -214,9 +224,10 @@ async fn existing(db: &Database) -> Result<DatabaseInfo, Error> {
     Ok(info.ok_or_else(|| archive::Error::NoDatabase(db.name().to_owned()))?)
 }
 
-/// A tombstone counts: it would hide or conflict with the restored document.
+/// A tombstone counts: it would hide or conflict with the restored document. So does a `_local`
+/// document, which would be replaced.
 async fn has_held_documents(db: &Database, info: &DatabaseInfo) -> Result<bool, Error> {
-    Ok(match info.documents() {
+    let has_revisions = match info.documents() {
         0 => false,
         count @ ..=MOST_OWN_RECORDS => {
             let counts = Listing::take(db, None, count, &Progress::default())
@@ -225,5 +236,6 @@ async fn has_held_documents(db: &Database, info: &DatabaseInfo) -> Result<bool, 
             counts.own_records < count || counts.revisions > 0
         }
         _ => true,
-    })
+    };
+    Ok(has_revisions || locals::has_any(db).await?)
 }

@@ -164,3 +164,29 @@ async fn get_shows_what_a_merged_restore_would() {
     site.restore_as("copy").run().await.success();
     assert_eq!(site.couch.try_get("copy/x").await, None);
 }
+
+#[tokio::test]
+async fn a_server_that_gives_no_creation_time_does_not_make_two_incarnations_one() {
+    let site = Site::new().await;
+    site.proxy.hook(|call| async move {
+        match call.is("GET", "/orders") {
+            true => {
+                call.forward()
+                    .await
+                    .map_json(|info| info["instance_start_time"] = json!("0"))
+                    .await
+            }
+            false => call.forward().await,
+        }
+    });
+    recreate(&site, "first", "a").await;
+    site.couch
+        .put("orders/_local/cursor", &json!({"at": 1}))
+        .await;
+    site.archive().await;
+    // As a replicator recreates it: the same revisions, and none of the `_local` documents.
+    recreate(&site, "second", "a").await;
+    site.archive().await;
+    site.restore_as("copy").run().await.success();
+    assert_eq!(site.couch.get("copy/_local/cursor").await["at"], 1);
+}

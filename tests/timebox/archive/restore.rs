@@ -71,7 +71,12 @@ async fn a_database_that_holds_other_data_is_refused_and_left_alone() {
     site.couch
         .put("theirs/_local/timebox", &json!({"id": "1", "owner": owner}))
         .await;
+    site.couch.create_database("cursors").await;
+    site.couch
+        .put("cursors/_local/cursor", &json!({"at": 7}))
+        .await;
     for (name, expected) in [
+        ("cursors", "_local documents"),
         (DB, "is not empty"),
         ("tombstones", "1 deleted"),
         ("partitioned", "is partitioned"),
@@ -227,4 +232,27 @@ async fn a_restore_never_makes_a_database_public() {
         site.couch.get("copy/_security").await["members"]["roles"],
         json!(["_admin"])
     );
+}
+
+#[tokio::test]
+async fn a_resumed_restore_keeps_what_the_application_wrote_to_a_local_document() {
+    let site = Site::with(Shape::Readings, 3).await;
+    site.couch
+        .put("orders/_local/cursor", &json!({"at": 1}))
+        .await;
+    site.archive().await;
+    site.proxy.hook(|call| async move {
+        match call.is("GET", "/copy/_changes") {
+            true => Reply::couch_error(403, "forbidden", "the comparison breaks off"),
+            false => call.forward().await,
+        }
+    });
+    site.restore_as("copy").run().await.failure();
+    assert_eq!(site.couch.get("copy/_local/cursor").await["at"], 1);
+    site.couch
+        .put("copy/_local/cursor", &json!({"at": 2}))
+        .await;
+    site.proxy.pass_through();
+    site.restore_as("copy").run().await.success();
+    assert_eq!(site.couch.get("copy/_local/cursor").await["at"], 2);
 }

@@ -174,3 +174,29 @@ async fn where_the_nodes_are_hidden_one_document_fewer_than_was_seen_holds_up_th
     case.finish_retiring().await;
     assert!(case.assert_archived().await.holds(&late));
 }
+
+#[tokio::test]
+async fn a_stray_refusal_does_not_switch_off_the_comparison_of_copies() {
+    let driver = Driver::start().await;
+    let mut case = driver.case();
+    case.seed("q=1").await;
+    case.pass().await.unwrap();
+    // The first look comes before the seal, and the second in the recheck.
+    let looks = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    case.intercept(move |step, call| {
+        let is_look = step.is("GET", "/_membership");
+        let look = is_look.then(|| looks.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
+        async move {
+            match look {
+                Some(1) => Reply::couch_error(403, "forbidden", "only this once"),
+                Some(2) => Reply::new(403, "a gateway's page"),
+                _ => call.forward().await,
+            }
+        }
+    });
+    for reason in ["CopiesDisagree", "PermissionDenied"] {
+        assert_eq!(case.retire().await.unwrap_err().reason(), reason);
+        assert!(driver.couch.has_database(&case.expired).await);
+    }
+    case.finish_retiring().await;
+}
