@@ -15,5 +15,6 @@ pub mod operator;
 pub mod plan;
 pub mod progress;
 pub mod query;
+mod quote;
 pub mod split;
 pub mod store;

@@ -60,7 +60,6 @@ impl Error {
             Self::IdentityRefused { .. } => "IdentityRefused",
             Self::NotFound { kind, .. } => match kind.as_str() {
                 "Secret" => "SecretNotFound",
-                "ConfigMap" => "ConfigMapNotFound",
                 "CouchAccount" => "AccountNotFound",
                 "TimeBoxedCollection" => "CollectionNotFound",
                 _ => "NotFound",

@@ -4,7 +4,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
 use super::manifest::Part;
-use super::revision::{order, split_rev};
+use super::revision::{order, rank};
 use super::{Archive, Error, Revision};
 
 const PARTS_AT_ONCE: usize = 4;
@@ -33,11 +33,7 @@ pub fn winner<'a>(merged: &[&'a Found]) -> Option<(&'a Archive, &'a Revision)> {
         |rev: &str| merged.len() == 1 || !histories.iter().any(|later| later.descends_from(rev));
     revisions
         .filter(|(_, revision)| is_leaf(&revision.rev))
-        .max_by_key(|(_, revision)| rank(revision))
-}
-
-fn rank(revision: &Revision) -> (bool, (u64, &str)) {
-    (!revision.deleted, split_rev(&revision.rev))
+        .max_by_key(|(_, revision)| rank(&revision.rev, revision.deleted))
 }
 
 pub async fn lookup(archives: &[Archive], id: &str) -> Result<Vec<Found>, Error> {
@@ -78,7 +74,7 @@ async fn search(archive: &Archive, id: &str) -> Result<Found, Error> {
         // A slice would keep its whole part in memory.
         revision.json = revision.json.to_vec().into();
     }
-    revisions.sort_by(|a, b| rank(b).cmp(&rank(a)));
+    revisions.sort_by(|a, b| rank(&b.rev, b.deleted).cmp(&rank(&a.rev, a.deleted)));
     Ok(Found {
         archive: archive.clone(),
         revisions,

@@ -5,7 +5,7 @@
 //!
 //! | From a database | To a database | In a store |
 //! |---|---|---|
-//! | [`Listing`], [`read`], [`Download`] | [`Writer`] | [`ensure`], [`Archive`], [`catalog`] |
+//! | [`Listing`], [`read`], [`Download`] | [`Writer`], [`ReadBack`] | [`ensure`], [`Archive`], [`catalog`] |
 //!
 //! `docs/archive-format.md` describes what is stored.
 
@@ -44,7 +44,7 @@ pub use listing::{Entry, IDS_PER_LOOKUP, Listing, entries_of};
 pub use lookup::{Found, lookup, winner};
 pub use manifest::Manifest;
 pub use reader::{Reading, read, read_some};
-pub use revision::{Batches, Cursor, Revision, split_rev};
+pub use revision::{Batches, Cursor, Revision, rank, split_rev};
 pub use snapshot::{Snapshot, is_definite_refusal};
 pub use spool::{Spool, Spooler};
 pub use stored::Archive;

@@ -70,6 +70,11 @@ pub fn split_rev(rev: &str) -> (u64, &str) {
     (generation.parse().unwrap_or_default(), hash)
 }
 
+/// Of a document's leaves, CouchDB shows the one that ranks highest.
+pub fn rank(rev: &str, deleted: bool) -> (bool, (u64, &str)) {
+    (!deleted, split_rev(rev))
+}
+
 impl Revision {
     /// `document` is a piece of `buffer`, which is shared rather than copied where it can be.
     pub fn parse(buffer: &Bytes, document: &RawValue) -> Result<Self, String> {

@@ -62,14 +62,6 @@ impl Calendar {
         &self.prefix
     }
 
-    pub fn period(&self) -> Period {
-        self.period
-    }
-
-    pub fn zone(&self) -> Tz {
-        self.zone
-    }
-
     /// The text that all its names start with, such as `orders_`.
     pub fn stem(&self) -> &str {
         self.format.stem()

@@ -10,6 +10,7 @@ use kube::core::DeserializeGuard;
 use kube::{Api, ResourceExt};
 
 use super::connect::ServerArgs;
+use super::values::{DEFAULT_INSTANCE, dns_label};
 use crate::api::manifests::Manifests;
 use crate::api::resolve::{IdentityNamespaces, Resolver};
 use crate::api::{CouchAccount, TimeBoxRestore, TimeBoxedCollection};
@@ -33,7 +34,7 @@ pub struct CollectionArgs {
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// The --instance of the operator that owns the boxes
-    #[arg(long, default_value = "timebox", value_name = "NAME")]
+    #[arg(long, default_value = DEFAULT_INSTANCE, value_name = "NAME", value_parser = dns_label)]
     pub instance: String,
 }
 

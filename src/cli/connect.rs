@@ -1,10 +1,12 @@
 //! The flags and variables that say which server a command works on.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use url::Url;
 
+use super::values::{DEFAULT_TIMEOUT, interval};
 use crate::couch::{self, Couch, Credentials, IAM_TOKEN_URL, Limits, Rates, Settings};
 
 #[derive(clap::Args)]
@@ -33,8 +35,8 @@ pub struct ServerArgs {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     queries_per_second: Option<u32>,
     /// How long the server may stay silent during a request
-    #[arg(long, default_value = "60s", value_name = "DURATION")]
-    request_timeout: humantime::Duration,
+    #[arg(long, default_value = DEFAULT_TIMEOUT, value_name = "DURATION", value_parser = interval)]
+    request_timeout: Duration,
 }
 
 impl ServerArgs {
@@ -89,7 +91,7 @@ impl ServerArgs {
                 concurrency: self.concurrency.unwrap_or(settings.limits.concurrency),
                 rates: rates.or(settings.limits.rates),
             },
-            timeout: self.request_timeout.into(),
+            timeout: self.request_timeout,
             ..settings
         })
     }

@@ -1,10 +1,12 @@
 //! The flags and variables that say where archives are, and which of them a command means.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::collection::{Collection, CollectionArgs};
+use super::values::{DEFAULT_TIMEOUT, interval};
 use crate::archive::Selector;
 use crate::calendar::is_database_name;
 use crate::store::{S3Credentials, S3Settings, Store};
@@ -25,8 +27,8 @@ pub struct StoreArgs {
     #[arg(long, value_name = "FILE")]
     store_ca_file: Option<PathBuf>,
     /// How long the store may stay silent during a request
-    #[arg(long, default_value = "60s", value_name = "DURATION")]
-    store_timeout: humantime::Duration,
+    #[arg(long, default_value = DEFAULT_TIMEOUT, value_name = "DURATION", value_parser = interval)]
+    store_timeout: Duration,
 }
 
 /// Where a command reads archives.
@@ -139,7 +141,7 @@ impl StoreArgs {
             region,
             force_path_style: self.force_path_style,
             ca: ca_file.map(read).transpose()?,
-            timeout: self.store_timeout.into(),
+            timeout: self.store_timeout,
             ..S3Settings::new(bucket, prefix)
         };
         adjust(&mut settings);

@@ -20,6 +20,7 @@ mod run;
 mod split;
 mod status;
 mod survey;
+mod values;
 mod verify;
 
 use std::io::IsTerminal;

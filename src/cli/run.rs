@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::values::{DEFAULT_INSTANCE, DEFAULT_TIMEOUT, dns_label, interval};
 use crate::clock::Clock;
 use crate::operator::{self, Settings};
 
@@ -13,7 +14,7 @@ use crate::operator::{self, Settings};
 #[command(after_help = "Example:\n  timebox run --namespace shop --listen 0.0.0.0:8080")]
 pub struct Args {
     /// Names this operator in the boxes that it owns; keep it the same across reinstalls
-    #[arg(long, default_value = "timebox", value_name = "NAME", value_parser = dns_label)]
+    #[arg(long, default_value = DEFAULT_INSTANCE, value_name = "NAME", value_parser = dns_label)]
     instance: String,
     /// Watch only these namespaces [default: all]
     #[arg(short, long, value_delimiter = ',', value_name = "NAMESPACE", value_parser = dns_label)]
@@ -34,7 +35,7 @@ pub struct Args {
     #[arg(long, default_value = "45s", value_name = "DURATION", value_parser = interval)]
     resync: Duration,
     /// How long a server or a store may stay silent during a request
-    #[arg(long, default_value = "60s", value_name = "DURATION", value_parser = interval)]
+    #[arg(long, default_value = DEFAULT_TIMEOUT, value_name = "DURATION", value_parser = interval)]
     request_timeout: Duration,
 }
 
@@ -67,22 +68,4 @@ pub async fn run(args: Args) -> Result<()> {
         tracing::info!("stopping");
     };
     Ok(operator::run(client, settings, shutdown).await?)
-}
-
-fn dns_label(text: &str) -> Result<String, &'static str> {
-    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    let is_valid = (1..=63).contains(&text.len())
-        && text.chars().all(is_allowed)
-        && text.trim_matches('-') == text;
-    is_valid
-        .then(|| text.to_owned())
-        .ok_or("use up to 63 lower-case letters, digits and inner hyphens")
-}
-
-fn interval(text: &str) -> Result<Duration, &'static str> {
-    let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
-    let duration = humantime::parse_duration(text)
-        .ok()
-        .filter(|duration| allowed.contains(duration));
-    duration.ok_or("give a duration from 100ms to 1h, such as 45s")
 }

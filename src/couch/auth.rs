@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
 use url::Url;
 
-use super::error::quote;
 use super::exchange::Attempt;
 use super::iam::{self, Token};
 use super::{Error, Refusal};
+use crate::quote::quote;
 
 /// CouchDB 3.4 locks a user out after five failed logins in five minutes. This allows four.
 const LOGIN_COOL_DOWN: Duration = Duration::from_secs(90);

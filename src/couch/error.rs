@@ -3,11 +3,6 @@ use std::time::Duration;
 
 use http::{Method, StatusCode};
 
-const LONGEST_QUOTE: usize = 300;
-/// A shorter password, such as `admin`, is a piece of ordinary words, and blanking those would
-/// give it away.
-const SHORTEST_SECRET: usize = 6;
-
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// The server answered, and not with success.
@@ -122,14 +117,4 @@ impl Error {
             cause: causes.last().cloned().unwrap_or_default() + remedy,
         }
     }
-}
-
-/// A server's text as one short line, without `secrets`.
-pub(super) fn quote(text: &str, secrets: &[&str]) -> String {
-    let mut text = text.to_owned();
-    for secret in secrets.iter().filter(|it| it.len() >= SHORTEST_SECRET) {
-        text = text.replace(secret, "[redacted]");
-    }
-    let printable = text.chars().filter(|c| !c.is_control());
-    printable.take(LONGEST_QUOTE).collect()
 }

@@ -9,9 +9,9 @@ use secrecy::ExposeSecret;
 use serde_json::Value;
 use url::Url;
 
-use super::error::quote;
 use super::reply::read_bounded;
 use super::{Credentials, Error, Refusal, trace};
+use crate::quote::quote;
 
 pub const IAM_TOKEN_URL: &str = "https://iam.cloud.ibm.com/identity/token";
 const TIMEOUT: Duration = Duration::from_secs(30);

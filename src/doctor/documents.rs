@@ -7,6 +7,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{Check, Finding, Thresholds};
+use crate::archive::split_rev;
 use crate::calendar::{Calendar, Period};
 use crate::couch::DatabaseInfo;
 
@@ -41,8 +42,7 @@ struct Tally {
 impl Sample {
     pub fn add(&mut self, id: &str, rev: &str, document: &RawValue) {
         self.documents += 1;
-        let generation = rev.split('-').next().and_then(|n| n.parse().ok());
-        let generation: u64 = generation.unwrap_or(1);
+        let generation = split_rev(rev).0.max(1);
         self.written_once += u64::from(generation == 1);
         let mut note = |check, measure: u64, what: String| {
             let tally = self.faults.entry(check).or_default();

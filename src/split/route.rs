@@ -7,7 +7,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::sorted::OfDocument;
-use crate::archive::{Entry, split_rev};
+use crate::archive::{Entry, rank, split_rev};
 use crate::calendar::{Slot, Window};
 
 /// Starts the hash of a tombstone that only says that its document has moved to another box.
@@ -93,7 +93,7 @@ pub fn place(source: &Entry, leaves: &[Leaf], held: &[Held]) -> Place {
     }
     let winner = leaves
         .iter()
-        .max_by_key(|leaf| (!leaf.deleted, split_rev(&leaf.rev)));
+        .max_by_key(|leaf| rank(&leaf.rev, leaf.deleted));
     match winner.map(|winner| winner.slot.clone()) {
         Some(Ok(slot)) => Place::In(slot),
         Some(Err(why)) => Place::Untimed(why),

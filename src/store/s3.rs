@@ -14,10 +14,10 @@ use bytes::Bytes;
 use md5::{Digest, Md5};
 
 use super::{Encryption, Error, Listed, LockMode, Object, S3Settings, Tier, check_key, s3_client};
+use crate::quote::quote;
 
 /// Bytes a second. A request gets the time to move its object at this rate.
 const SLOWEST_TRANSFER: u64 = 128 << 10;
-const LONGEST_MESSAGE: usize = 300;
 const MOST_LISTED: usize = 1_000_000;
 
 pub(super) struct Bucket {
@@ -253,21 +253,15 @@ impl Bucket {
         let Failure {
             status,
             code,
-            mut message,
+            message,
         } = failure;
-        if let Some((_, secret, token)) =
-            self.settings.credentials.as_ref().map(|keys| keys.expose())
-        {
-            for secret in token.into_iter().chain([secret]) {
-                message = message.replace(secret, "[secret]");
-            }
-        }
         let words = match status {
             Some(status) => format!("{status} {code} {message}"),
             None => message,
         };
-        let printable = words.trim().chars().filter(|c| !c.is_control());
-        let cause: String = printable.take(LONGEST_MESSAGE).collect();
+        let keys = self.settings.credentials.iter().map(|keys| keys.expose());
+        let secrets = keys.flat_map(|(_, secret, token)| token.into_iter().chain([secret]));
+        let cause = quote(words.trim(), &Vec::from_iter(secrets));
         match (status, code.as_str()) {
             (_, "NoSuchBucket") => Error::BucketNotFound(self.settings.bucket.clone()),
             (_, "InvalidObjectState") => Error::Cold(format!("{self}/{key}")),
