@@ -109,6 +109,8 @@ pub struct RestoreRecord {
     /// Whether their `_local` documents are written and compared. Those have no history, so
     /// writing them again would replace what an application has written since.
     pub locals_done: bool,
+    /// Whether `_security` is written. It has no history either.
+    pub security_done: bool,
     /// Whether the box was compared with those archives and found to hold all of them.
     pub complete: bool,
 }
@@ -164,6 +166,9 @@ pub struct Retirement {
     pub sealed: bool,
     /// Whether a full budget made the box expire before `keep`.
     pub early: bool,
+    /// Whether it was still inside `keep` when it was sealed. Only then does it stay retired
+    /// whatever `keep` becomes.
+    pub sealed_early: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub highest: Option<HighestCount>,
     /// Where `ArchiveOnly` last archived the box.
@@ -177,6 +182,14 @@ impl Retirement {
         Self {
             highest: self.highest,
             ..Self::default()
+        }
+    }
+
+    /// Whether this retirement may end inside `keep`.
+    pub fn is_early(&self) -> bool {
+        match self.sealed {
+            true => self.sealed_early,
+            false => self.early,
         }
     }
 

@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 
 use sha2::{Digest, Sha256};
 
+use super::reader::read_again;
 use super::revision::{Ancestry, Cursor};
 use super::{Batches, Download, Error, Listing, Revision, read, sha256};
 use crate::couch::Database;
@@ -19,6 +20,14 @@ impl Side {
     pub fn database(db: &Database, listing: &Listing) -> Self {
         Self {
             cursor: Cursor::new(read(db, listing)),
+            db: Some(db.clone()),
+        }
+    }
+
+    /// What `db` holds under the ids and revision ids of `revisions`.
+    pub(super) fn revisions_in(db: &Database, revisions: &[Revision]) -> Self {
+        Self {
+            cursor: Cursor::new(read_again(db, revisions)),
             db: Some(db.clone()),
         }
     }

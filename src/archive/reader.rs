@@ -15,6 +15,8 @@ use crate::couch::{self, Class, Database};
 
 pub(super) const LEAVES_PER_JOB: usize = 2000;
 const LEAVES_PER_BULK_GET: usize = 500;
+/// Until a reply has shown the size of a document.
+const GUESSED_LEAF_BYTES: usize = 4 << 10;
 /// What a job aims for. The server buffers a whole reply, and so does this side.
 pub(super) const JOB_BYTES: usize = 3 << 19;
 /// A job that turns out larger is split.
@@ -45,7 +47,7 @@ pub(super) fn read_after(db: &Database, listing: &Listing, skipped: u64) -> Batc
         attachments: true,
         skips_missing: false,
     };
-    start(db, leaves, exactly)
+    start(db, leaves, exactly, GUESSED_LEAF_BYTES)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -63,7 +65,24 @@ pub fn read_some(
     entries: impl Iterator<Item = Result<(Entry, bool), Error>> + Send + 'static,
     reading: Reading,
 ) -> Batches {
-    start(db, leaves(entries), reading)
+    start(db, leaves(entries), reading, GUESSED_LEAF_BYTES)
+}
+
+/// Those of `revisions`, which are in archive order, that `db` holds.
+pub(super) fn read_again(db: &Database, revisions: &[Revision]) -> Batches {
+    let entry = |revision: &Revision| Entry {
+        id: revision.id.clone(),
+        revs: vec![revision.rev.clone()],
+        deleted: revision.deleted,
+    };
+    let entries = revisions.iter().map(|it| Ok((entry(it), true)));
+    let leaves = leaves(entries).collect_vec().into_iter();
+    let reading = Reading {
+        attachments: true,
+        skips_missing: true,
+    };
+    let bytes_per_leaf = total_bytes(revisions) / revisions.len().max(1);
+    start(db, leaves, reading, bytes_per_leaf.max(1))
 }
 
 fn leaves(
@@ -86,13 +105,14 @@ fn start(
     db: &Database,
     leaves: impl Iterator<Item = Result<Leaf, Error>> + Send + 'static,
     reading: Reading,
+    bytes_per_leaf: usize,
 ) -> Batches {
     let reader = Reader {
         db: db.background(),
         reading,
         leaves: Box::new(leaves.fuse()),
         queue: VecDeque::new(),
-        bytes_per_leaf: 4 << 10,
+        bytes_per_leaf,
     };
     let next = async |mut reader: Reader| Ok(reader.next().await?.map(|batch| (batch, reader)));
     futures::stream::try_unfold(reader, next).boxed()

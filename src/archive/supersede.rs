@@ -52,7 +52,14 @@ async fn replaces(new: &Archive, old: &Archive, snapshot: &Snapshot) -> Result<b
         true => is.purges > 0,
         false => is_same_incarnation && is.purges > was.purges,
     };
-    if was_purged || (is_same_incarnation && is.leaf_digest == was.leaf_digest) {
+    if was_purged {
+        return Ok(true);
+    }
+    // The server has since refused to list the `_local` documents that the old one holds.
+    if is.local_digest.is_none() && was.totals.local_documents > 0 {
+        return Ok(false);
+    }
+    if is_same_incarnation && is.leaf_digest == was.leaf_digest {
         return Ok(true);
     }
     let (earlier, later) = (

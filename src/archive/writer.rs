@@ -14,7 +14,8 @@ use super::{Attachment, Error, Revision, Task};
 use crate::couch::{Class, Database};
 use crate::progress::Progress;
 
-const DOCUMENTS_PER_BATCH: usize = 1000;
+/// CouchDB spends more on each document in batches of half or twice this size.
+const DOCUMENTS_PER_BATCH: usize = 500;
 /// Under the 1 MB that proxies commonly allow a request.
 const BATCH_BYTES: usize = 990_000;
 const BYTES_IN_FLIGHT: usize = 12 << 20;

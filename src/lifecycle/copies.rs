@@ -3,7 +3,7 @@
 //! One stale copy can answer every read, so an archive can match the database twice over and
 //! still lack writes that only the other copies have.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
@@ -18,25 +18,47 @@ use crate::couch::{self, Couch, Database, Security};
 
 const ROWS_PER_PAGE: usize = 5000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Copies {
-    Agree,
+    Agree(Positions),
     /// The server does not show its nodes, as on Cloudant.
     NotTold,
 }
 
+/// Where each copy's own changes feed ended, by node and file.
+type Positions = BTreeMap<(String, String), u64>;
+
+/// How much a check reads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Look {
+    Whole,
+    WithoutLocals,
+}
+
 impl Copies {
     /// A server that told once must tell again, or one stray refusal would skip the comparison.
-    pub fn as_told_as(self, earlier: Self) -> Result<Self, Error> {
-        match (earlier, self) {
-            (Self::Agree, Self::NotTold) => Err(disagree("the server no longer shows its nodes")),
+    pub fn as_told_as(self, earlier: &Self) -> Result<Self, Error> {
+        match (earlier, &self) {
+            (Self::Agree(_), Self::NotTold) => {
+                Err(disagree("the server no longer shows its nodes"))
+            }
             _ => Ok(self),
         }
     }
+
+    /// Fails if they have ceased to agree, or any has taken a document. It is quick, since it
+    /// reads only the end of each feed.
+    pub async fn confirm(&self, db: &Database, look: Look) -> Result<(), Error> {
+        if let Self::Agree(positions) = self {
+            let now = compare_once(db, Some(positions), look).await?;
+            now.as_told_as(self)?;
+        }
+        Ok(())
+    }
 }
 
-/// Fails if a node that holds a copy may be out of reach.
-pub(super) async fn check_nodes(couch: &Couch) -> Result<Copies, Error> {
+/// Whether the server tells. Fails if a node that holds a copy may be out of reach.
+async fn shows_nodes(couch: &Couch) -> Result<bool, Error> {
     #[derive(Deserialize)]
     struct Membership {
         all_nodes: BTreeSet<String>,
@@ -44,15 +66,15 @@ pub(super) async fn check_nodes(couch: &Couch) -> Result<Copies, Error> {
     }
 
     if couch.is_cloudant() {
-        return Ok(Copies::NotTold);
+        return Ok(false);
     }
     let nodes: Membership = match couch.get(&["_membership"]).json().await {
-        Err(error) if is_withheld(&error) => return Ok(Copies::NotTold),
+        Err(error) if is_withheld(&error) => return Ok(false),
         nodes => nodes?,
     };
     match nodes.cluster_nodes.difference(&nodes.all_nodes).next() {
         Some(node) => Err(disagree(format!("the node {node} is not connected"))),
-        None => Ok(Copies::Agree),
+        None => Ok(true),
     }
 }
 
@@ -60,26 +82,31 @@ pub(super) async fn check_nodes(couch: &Couch) -> Result<Copies, Error> {
 pub(super) async fn compare(db: &Database) -> Result<Copies, Error> {
     let db = db.background();
     // Internal replication takes a moment to bring a write, such as the seal, to every copy.
-    (|| compare_once(&db))
+    (|| compare_once(&db, None, Look::Whole))
         .retry(ConstantBuilder::new().with_delay(Duration::from_secs(1)))
         .when(|error| matches!(error, Error::CopiesDisagree(_)))
         .await
 }
 
-async fn compare_once(db: &Database) -> Result<Copies, Error> {
+async fn compare_once(
+    db: &Database,
+    earlier: Option<&Positions>,
+    look: Look,
+) -> Result<Copies, Error> {
     #[derive(Deserialize)]
     struct ShardMap {
         shard_suffix: Vec<u8>,
     }
 
     let couch = db.couch();
-    if check_nodes(couch).await? == Copies::NotTold {
+    if !shows_nodes(couch).await? {
         return Ok(Copies::NotTold);
     }
     let mut shards = shards(db).await?;
     shards.retain(|shard| shard.nodes.len() > 1);
+    let mut positions = Positions::new();
     if shards.is_empty() {
-        return Ok(Copies::Agree);
+        return Ok(Copies::Agree(positions));
     }
     let map = couch.get(&["_node", "_local", "_dbs", db.name()]);
     let suffix = match map.optional::<ShardMap>().await {
@@ -90,8 +117,12 @@ async fn compare_once(db: &Database) -> Result<Copies, Error> {
     };
     for Shard { range, nodes, .. } in shards {
         let file = format!("shards/{range}/{}{suffix}", db.name());
-        let copies = try_join_all(nodes.iter().map(|node| Contents::read(db, node, &file))).await?;
+        let key = |node: &String| (node.clone(), file.clone());
+        let since = |node| earlier.map(|earlier| earlier.get(&key(node)).copied().unwrap_or(0));
+        let read = |node| Contents::read(db, String::as_str(node), &file, since(node), look);
+        let copies = try_join_all(nodes.iter().map(read)).await?;
         for (node, copy) in nodes.iter().zip(&copies) {
+            positions.insert(key(node), copy.position);
             if let Some(difference) = copies[0].difference(copy) {
                 let first = &nodes[0];
                 return Err(disagree(format!(
@@ -100,18 +131,26 @@ async fn compare_once(db: &Database) -> Result<Copies, Error> {
             }
         }
     }
-    Ok(Copies::Agree)
+    Ok(Copies::Agree(positions))
 }
 
 /// What an archive takes from whichever copy answers first.
 struct Contents {
     leaves: u128,
-    locals: String,
+    position: u64,
+    locals: Option<String>,
     security: Security,
 }
 
 impl Contents {
-    async fn read(db: &Database, node: &str, file: &str) -> Result<Self, Error> {
+    /// With `since`, the copy's feed must end there.
+    async fn read(
+        db: &Database,
+        node: &str,
+        file: &str,
+        since: Option<u64>,
+        look: Look,
+    ) -> Result<Self, Error> {
         let copy = db.copy(node, file);
         let security = match copy.security().await {
             Err(error) if error.is_not_found() => {
@@ -119,9 +158,21 @@ impl Contents {
             }
             security => security?.without_seal(),
         };
+        let locals = match look {
+            Look::Whole => Some(LocalDigest::of(&copy).await?),
+            Look::WithoutLocals => None,
+        };
+        let (leaves, position) = leaves_digest(&copy, since.unwrap_or(0)).await?;
+        if since.is_some_and(|since| since != position) {
+            return Err(Error::changed(
+                db,
+                format!("a document was written to its copy on {node}"),
+            ));
+        }
         Ok(Self {
-            leaves: leaves_digest(&copy).await?,
-            locals: LocalDigest::of(&copy).await?,
+            leaves,
+            position,
+            locals,
             security,
         })
     }
@@ -142,7 +193,8 @@ impl Contents {
 }
 
 /// A sum, since each copy lists the same leaves in its own order. Counts alone would miss an update.
-async fn leaves_digest(copy: &Database) -> Result<u128, Error> {
+/// Beside it, where the feed ends.
+async fn leaves_digest(copy: &Database, mut since: u64) -> Result<(u128, u64), Error> {
     #[derive(Deserialize)]
     struct Page {
         results: Vec<Row>,
@@ -158,13 +210,13 @@ async fn leaves_digest(copy: &Database) -> Result<u128, Error> {
         rev: String,
     }
 
-    let (mut since, mut sum) = (0, 0u128);
+    let mut sum = 0u128;
     loop {
         let request = copy.get(&["_changes"]).query("style", "all_docs");
         let request = request.query("since", since).query("limit", ROWS_PER_PAGE);
         let page: Page = request.json().await?;
         if page.results.is_empty() {
-            return Ok(sum);
+            return Ok((sum, since));
         }
         for row in &page.results {
             for leaf in &row.changes {

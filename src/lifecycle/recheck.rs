@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::copies::{self, Copies};
+use super::copies::{self, Copies, Look};
 use super::retire::{Authority, Due, Retirement};
 use super::{Error, EventKind, Events, grace, seal};
 use crate::archive::{Snapshot, Verified};
@@ -17,12 +17,6 @@ use crate::store::Store;
 const FRESH_FOR: Duration = Duration::from_secs(5);
 /// Thousands of `_local` documents make every look slow, and must not leave the rest out of date.
 const LAST_LOOKS: [Look; 3] = [Look::Whole, Look::Whole, Look::WithoutLocals];
-
-#[derive(Clone, Copy)]
-enum Look {
-    Whole,
-    WithoutLocals,
-}
 
 /// What the box must still be equal to.
 pub(super) enum Evidence<'a> {
@@ -49,7 +43,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
         copies: Copies,
     ) -> Result<Cleared<'a>, Error> {
         let db = self.db;
-        let copies = copies::compare(db).await?.as_told_as(copies)?;
+        let copies = copies::compare(db).await?.as_told_as(&copies)?;
         let latest = match Snapshot::take(db).await {
             Err(error) if error.is_source_changed() => return Err(Error::changed(db, error)),
             latest => latest?,
@@ -70,7 +64,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
 
         for look in LAST_LOOKS {
             let began = Instant::now();
-            self.last_look(look, before, &latest, copies).await?;
+            self.last_look(look, before, &latest, &copies).await?;
             if began.elapsed() < FRESH_FOR {
                 break;
             }
@@ -92,7 +86,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
         look: Look,
         before: &Due,
         latest: &Snapshot,
-        copies: Copies,
+        copies: &Copies,
     ) -> Result<(), Error> {
         let db = self.db;
         let mut now = self.still_due().await?;
@@ -109,9 +103,8 @@ impl<'a, A: Authority> Retirement<'a, A> {
             return Err(Error::changed(db, "it was recreated"));
         }
         now.owned.note_count(grace::count(&now.info)).await?;
-        if copies == Copies::Agree {
-            copies::check_nodes(db.couch()).await?.as_told_as(copies)?;
-        }
+        // The node that answers below may have been away, and have missed a write.
+        copies.confirm(db, look).await?;
         if !seal::is_sealed(db).await? {
             return Err(Error::changed(db, "its seal was removed"));
         }
@@ -129,7 +122,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
             .retirement
             .highest
             .map_or(0, |count| count.documents);
-        if copies == Copies::NotTold && listed < highest {
+        if *copies == Copies::NotTold && listed < highest {
             return Err(Error::CopiesDisagree(format!(
                 "the server lists {listed} documents, but it has shown {highest}; if you are sure that none is missing, remove retirement.highest from {MARKER_ID}"
             )));

@@ -1,8 +1,8 @@
 //! Brings a database back from its archives, or from a couchbackup file. Nothing here deletes one.
 //!
-//! The order is marker, `_revs_limit`, documents, design docs, `_local` documents, `_security`,
-//! comparison. A validator written earlier would judge the documents, and `_security` written
-//! earlier would let the application see half a box.
+//! The order is marker, `_revs_limit`, documents, design docs, `_local` documents, `_security`.
+//! A validator written earlier would judge the documents, and `_security` written earlier would
+//! let the application see half a box. Every revision is read back and compared with the archive.
 
 mod file;
 mod target;
@@ -15,7 +15,7 @@ use serde::de::IgnoredAny;
 
 pub use crate::archive::Selector;
 use crate::archive::compare::{self, Rule, Side};
-use crate::archive::{self, Archive, Edits, Listing, Manifest, Writer, catalog, locals};
+use crate::archive::{self, Archive, Edits, Listing, Manifest, ReadBack, Writer, catalog, locals};
 use crate::couch::{self, CreateOptions, Database};
 use crate::marker::{Owner, Pin};
 use crate::progress::Progress;
@@ -138,6 +138,9 @@ impl Restoration {
         };
         let claim = Claim {
             sources: outcome.archives.clone(),
+            marker_ids: (self.manifests())
+                .filter_map(|it| Some((it.id.clone(), it.incarnation.marker_id.clone()?)))
+                .collect(),
             create: Some(self.create_options(db)),
             is_own_name: db.name() == self.newest().manifest().database,
             owner,
@@ -187,14 +190,21 @@ impl Restoration {
         warnings.dedup();
         warnings.extend(self.write_revs_limit(db).await?);
         progress.start("restoring", Some(revisions));
-        self.write_revisions(target, progress).await?;
+        let was_read_back = self.write_revisions(target, progress).await?;
         if !target.locals_done {
             self.write_locals(db).await?;
             target.record_locals().await?;
+        } else if let Some(id) = locals::first_missing(self.newest().local_documents(), db).await? {
+            warnings.push(format!(
+                "{id:?} is not as it was archived, and was left so, since an application may have changed it while the restore was interrupted"
+            ));
         }
-        warnings.extend(self.write_security(db).await?);
-        progress.start("comparing", Some(revisions));
-        if let Some(difference) = self.difference(db, revisions, progress).await? {
+        if !target.security_done {
+            warnings.extend(self.write_security(db).await?);
+            target.record_security().await?;
+        }
+        let is_proven = was_read_back && self.counts_enough(db).await?;
+        if !is_proven && let Some(difference) = self.difference(db, revisions, progress).await? {
             // The record of progress was wrong, so the next run must not trust it.
             target.record(0).await?;
             return Err(archive::Error::Mismatch(difference).into());
@@ -230,7 +240,9 @@ impl Restoration {
         }
     }
 
-    async fn write_revisions(&self, target: &Target, progress: &Progress) -> Result<(), Error> {
+    /// Says whether this run wrote all of one archive, and read each revision back unchanged.
+    async fn write_revisions(&self, target: &Target, progress: &Progress) -> Result<bool, Error> {
+        let mut was_read_back = target.parts_done == 0 && self.archives.len() == 1;
         let mut writer = Writer::new(&target.db, Edits::Existing, progress);
         let mut parts_read = 0;
         // Each part's number, and how many documents the writer had taken at its end.
@@ -244,6 +256,7 @@ impl Restoration {
             progress.advance(done.iter().map(|part| part.span.revisions).sum());
             parts_read += skipped;
             let mut contents = archive.contents(to_do);
+            let mut read_back = was_read_back.then(|| ReadBack::new(&target.db));
             while let Some(content) = contents.try_next().await? {
                 for line in content.lines() {
                     for revision in line? {
@@ -253,7 +266,11 @@ impl Restoration {
                                     .stream(&revision, |_, stub| archive.chunks(stub))
                                     .await?
                             }
-                            false => writer.push(revision.json).await?,
+                            false => writer.push(revision.json.clone()).await?,
+                        }
+                        if let Some(read_back) = &mut read_back {
+                            read_back.expect(revision, writer.pushed());
+                            read_back.follow(writer.written()).await?;
                         }
                     }
                     while let Some((parts_done, _)) =
@@ -270,8 +287,18 @@ impl Restoration {
             if let Some((parts_done, _)) = std::mem::take(&mut unconfirmed).pop_back() {
                 target.record(parts_done).await?;
             }
+            if let Some(read_back) = read_back {
+                was_read_back = read_back.finish().await?;
+            }
         }
-        Ok(())
+        Ok(was_read_back)
+    }
+
+    /// A document can be purged, or its node replaced, after it has been read back.
+    async fn counts_enough(&self, db: &Database) -> Result<bool, Error> {
+        let count = db.info().await?.map_or(0, |info| info.documents());
+        let totals = self.newest().manifest().totals;
+        Ok(count >= totals.documents + totals.deleted_documents)
     }
 
     async fn write_locals(&self, db: &Database) -> Result<(), Error> {
@@ -347,6 +374,7 @@ impl Restoration {
                 archive.manifest().id
             )
         };
+        progress.start("comparing", Some(revisions));
         let listing = Listing::take(db, None, revisions, &Progress::default()).await?;
         for archive in &self.archives {
             let (stored, live) = (

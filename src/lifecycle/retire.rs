@@ -42,6 +42,8 @@ pub struct Mandate {
 pub struct Retirement<'a, A> {
     pub db: &'a Database,
     pub slot: Slot,
+    /// Whether the budget wants the box gone inside `keep`. Its marker may hold an older choice.
+    pub may_be_early: bool,
     /// Where archives go. Needed by the actions that archive.
     pub store: Option<&'a Store>,
     pub authority: &'a A,
@@ -56,6 +58,8 @@ pub(super) struct Due {
     pub info: DatabaseInfo,
     pub policy: Policy,
     pub retention: Retention,
+    /// Whether it is inside `keep`, and due only for the budget's sake.
+    pub is_early: bool,
 }
 
 impl Due {
@@ -104,7 +108,10 @@ impl<'a, A: Authority> Retirement<'a, A> {
             },
         );
         match (&standing, &state.marker, &policy.retention) {
-            (Standing::Due { .. }, Some(marker), Some(retention)) if !policy.suspend => {
+            (Standing::Due { early: true, .. }, ..) if !self.may_be_early => {
+                Err(Error::Withdrawn("it is inside keep again".into()))
+            }
+            (Standing::Due { early, .. }, Some(marker), Some(retention)) if !policy.suspend => {
                 let owned = OwnedBox {
                     db: self.db.clone(),
                     marker: marker.clone(),
@@ -113,6 +120,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
                     owned,
                     info,
                     retention: retention.clone(),
+                    is_early: *early,
                     policy,
                 })
             }
@@ -181,6 +189,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
         let seen = grace::count(&due.info);
         let marked = due.owned.update(|marker| {
             marker.retirement.sealed = true;
+            marker.retirement.sealed_early = due.is_early;
             marker.retirement.highest = Some(seen.highest(marker.retirement.highest));
         });
         marked.await?;

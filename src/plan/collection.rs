@@ -1,8 +1,7 @@
 //! What to do next for one collection.
 
 use super::{
-    ApplyTo, BoxState, Circumstances, DesignSource, Now, Offer, Policy, Retention, Standing,
-    expiry, standing,
+    ApplyTo, BoxState, Circumstances, DesignSource, Now, Offer, Policy, Standing, expiry, standing,
 };
 use crate::calendar::Slot;
 use crate::marker::{HighestCount, Marker, Owner, Pin};
@@ -44,7 +43,7 @@ pub enum Step {
     /// Record that it holds more documents than was known.
     NoteCount,
     /// Seal, archive, verify, recheck and delete it, as far as the retention's action goes.
-    Retire,
+    Retire { early: bool },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -145,8 +144,10 @@ pub fn plan(policy: &Policy, boxes: &[BoxState], circumstances: &Circumstances) 
             act(state, Step::Release);
         }
         let step = retirement_step(state, marker, standing);
+        // Until the budget's choice is known, a marker's word keeps a box waiting but does not retire it.
+        let is_choice_known = circumstances.early.is_some() || state.is_sealed_early();
         if let Some(step) =
-            step.filter(|step| *step != Step::Retire || is_certain(policy, state, circumstances))
+            step.filter(|step| is_choice_known || *step != Step::Retire { early: true })
         {
             act(state, step);
         }
@@ -241,16 +242,6 @@ fn follows_predecessor(state: &BoxState) -> bool {
     provisioning.is_none_or(|provisioning| !provisioning.complete || provisioning.upcoming)
 }
 
-/// Until the budget's choice is known, a marker's word keeps a box waiting but does not retire it.
-fn is_certain(policy: &Policy, state: &BoxState, circumstances: &Circumstances) -> bool {
-    let has_expired = |retention: &Retention| {
-        circumstances.now.earliest() >= expiry(policy, state.slot, retention.keep)
-    };
-    circumstances.early.is_some()
-        || state.is_sealed_early()
-        || policy.retention.as_ref().is_some_and(has_expired)
-}
-
 /// Whether the operator's clock has gone back past a rotation, by two witnesses: a later box has
 /// been current, and the server's clock has reached it. Rotating by that clock would copy an old
 /// box's `_security` over the live one's, and recreate boxes that were deleted.
@@ -273,7 +264,7 @@ fn retirement_step(state: &BoxState, marker: &Marker, standing: &Standing) -> Op
         Standing::InGrace { .. } => {
             (Some(seen.highest(progress.highest)) != progress.highest).then_some(Step::NoteCount)
         }
-        Standing::Due { .. } => Some(Step::Retire),
+        Standing::Due { early, .. } => Some(Step::Retire { early: *early }),
         Standing::Archived | Standing::Restoring => None,
         _ => (state.has_seal_key || progress.has_begun()).then_some(Step::Reprieve),
     }

@@ -18,7 +18,7 @@ pub fn describe(policy: &Policy, state: &BoxState, standing: &Standing) -> Strin
         _ => "archived and deleted",
     };
     let marker = state.marker.as_ref();
-    let why = match marker.is_some_and(|marker| marker.retirement.early) {
+    let why = match marker.is_some_and(|marker| marker.retirement.is_early()) {
         true => "Expired early to free a slot in the budget",
         false => "Expired",
     };
@@ -79,8 +79,10 @@ pub fn describe(policy: &Policy, state: &BoxState, standing: &Standing) -> Strin
                 timestamp(*until)
             )
         }
-        Standing::Due { sealed: false } => format!("{why} and quiet; will be {fate} in its turn"),
-        Standing::Due { sealed: true } => format!("Sealed; being {fate}"),
+        Standing::Due { sealed: false, .. } => {
+            format!("{why} and quiet; will be {fate} in its turn")
+        }
+        Standing::Due { sealed: true, .. } => format!("Sealed; being {fate}"),
         Standing::Archived => {
             "Archived and kept; will be archived again if it is written to".into()
         }

@@ -50,7 +50,7 @@ impl BoxState {
     /// that, but only an admin the seal's key.
     pub fn is_sealed_early(&self) -> bool {
         let progress = self.marker.as_ref().map(|marker| &marker.retirement);
-        self.has_seal_key && progress.is_some_and(|progress| progress.early && progress.sealed)
+        self.has_seal_key && progress.is_some_and(|progress| progress.sealed_early)
     }
 
     /// A database that has just been created.

@@ -38,6 +38,8 @@ pub enum Standing {
     /// Expired and quiet.
     Due {
         sealed: bool,
+        /// Whether it is inside `keep`, and due only for the budget's sake.
+        early: bool,
     },
     /// Archived under `ArchiveOnly`, and not written since.
     Archived,
@@ -53,13 +55,13 @@ impl Standing {
             Self::Restored => Phase::Restored,
             Self::Held => Phase::Held,
             Self::Retained { .. } => Phase::Retained,
-            Self::Due { sealed: true } => Phase::Archiving,
+            Self::Due { sealed: true, .. } => Phase::Archiving,
             Self::Archived => Phase::Archived,
             Self::StillTheSource
             | Self::Paused
             | Self::Expired { .. }
             | Self::InGrace { .. }
-            | Self::Due { sealed: false } => Phase::Expired,
+            | Self::Due { sealed: false, .. } => Phase::Expired,
         }
     }
 
@@ -149,7 +151,7 @@ fn past(
     let may_expire = expiry(policy, state.slot, retention.min_keep);
     let is_chosen = match &circumstances.early {
         Some(chosen) => chosen.contains(&state.name) || state.is_sealed_early(),
-        None => progress.early,
+        None => progress.is_early(),
     };
     let early = now.earliest() < expires;
     if early && !(is_chosen && retention.action.deletes() && now.earliest() >= may_expire) {
@@ -162,7 +164,7 @@ fn past(
     }
     // Progress made under other rules must not shorten the grace period under these.
     let fits_the_rules = match retention.action.deletes() {
-        true => progress.archived_to.is_none() && (progress.early || !early),
+        true => progress.archived_to.is_none() && (progress.is_early() || !early),
         false => !progress.sealed,
     };
     let expired_at = if progress.early { may_expire } else { expires };
@@ -181,6 +183,7 @@ fn past(
     } else {
         Standing::Due {
             sealed: progress.sealed,
+            early,
         }
     }
 }

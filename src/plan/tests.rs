@@ -97,7 +97,13 @@ fn a_jump_of_one_clock_does_not_end_a_grace_period() {
     let (until, later) = (time("2025-06-02"), time("2026-01-01"));
     assert_eq!(at(later, since), Standing::InGrace { until });
     assert_eq!(at(since, later), Standing::InGrace { until });
-    assert_eq!(at(until, until), Standing::Due { sealed: false });
+    assert_eq!(
+        at(until, until),
+        Standing::Due {
+            sealed: false,
+            early: false
+        }
+    );
 }
 
 #[test]
@@ -125,6 +131,7 @@ fn a_box_retired_early_stays_retired_once_it_is_sealed() {
     let phase = |sealed, has_seal_key| {
         let mut state = owned(&policy, "orders_2025_01", |marker| {
             (marker.retirement.early, marker.retirement.sealed) = (true, sealed);
+            marker.retirement.sealed_early = sealed;
             marker.retirement.quiet = quiet(time("2025-06-01"));
         });
         state.has_seal_key = has_seal_key;
@@ -227,6 +234,7 @@ proptest! {
             marker.owner = Some(owner(if foreign { "other" } else { "orders" }));
             marker.pin = pinned.then_some(Pin::Cli);
             (marker.retirement.early, marker.retirement.sealed) = (early, sealed);
+            marker.retirement.sealed_early = early && sealed;
             marker.retirement.quiet = quiet_hours.and_then(|hours| quiet(now.server - TimeDelta::hours(hours)));
         });
         (state.written, state.has_seal_key) = (written, has_seal_key);
@@ -237,7 +245,7 @@ proptest! {
         let actions = plan(&policy, &boxes, &circumstances).actions;
         let steps: Vec<_> = actions.iter().filter(|action| action.slot == slot).map(|action| &action.step).collect();
         prop_assert!(steps.is_empty() || !(foreign || suspend));
-        if steps.contains(&&Step::Retire) {
+        if steps.iter().any(|step| matches!(step, Step::Retire { .. })) {
             let age = policy.calendar.slot_at(now.server).0 - slot.0;
             prop_assert!(!(held || paused || pinned || wanted || written));
             prop_assert!(quiet_hours >= Some(24));

@@ -31,6 +31,7 @@ pub async fn from_file(
         .for_each(|document| start.update(&document.json));
     let claim = Claim {
         sources: vec![format!("file:{}", hex::encode(&start.finalize()[..8]))],
+        marker_ids: Default::default(),
         create: None,
         is_own_name: false,
         owner: db.marker().await?.and_then(|marker| marker.owner),

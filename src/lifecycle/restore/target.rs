@@ -1,10 +1,12 @@
 //! Decides whether a database may be restored into, and keeps its marker while it is.
 
+use std::collections::BTreeMap;
+
 use super::super::seal::unseal;
 use super::{Done, Error};
 use crate::archive::{self, Listing, locals};
 use crate::couch::{CreateOptions, Database, DatabaseInfo};
-use crate::marker::{Marker, Owner, Pin, RestoreRecord, Retirement};
+use crate::marker::{Marker, Owner, Pin, RestoreRecord};
 use crate::progress::Progress;
 
 /// A database with more documents than this holds some that are not Timebox's own.
@@ -14,6 +16,8 @@ const MOST_OWN_RECORDS: u64 = 1000;
 pub(super) struct Claim {
     /// Archive ids, or a file's fingerprint. Only a run with the same ones may carry on.
     pub sources: Vec<String>,
+    /// For each archive of a box, the id in that box's marker.
+    pub marker_ids: BTreeMap<String, String>,
     /// `None` creates it with the server's defaults, and takes it with any.
     pub create: Option<CreateOptions>,
     /// Whether the database has the name that it was archived under.
@@ -27,6 +31,7 @@ pub(super) struct Target {
     pub db: Database,
     pub parts_done: u64,
     pub locals_done: bool,
+    pub security_done: bool,
     marker_id: String,
 }
 
@@ -45,21 +50,7 @@ impl Claim {
         let marker = db.marker().await?;
         let present_owner = marker.as_ref().and_then(|marker| marker.owner.clone());
         let is_owned = self.owner.is_some() && present_owner == self.owner;
-        let record = marker.as_ref().and_then(|marker| marker.restore.clone());
-        // A half-restored box can itself be archived, which adds a source to those it began with.
-        let record = record.and_then(|record| match record.archives == self.sources {
-            true => Some(record),
-            false
-                if !record.complete
-                    && record.archives.iter().all(|id| self.sources.contains(id)) =>
-            {
-                Some(RestoreRecord {
-                    archives: self.sources.clone(),
-                    ..RestoreRecord::default()
-                })
-            }
-            false => None,
-        });
+        let record = marker.as_ref().and_then(|marker| self.carry_on(marker));
         // A collection may have adopted a box that was restored without an owner.
         if let Some(other) =
             present_owner.filter(|_| !is_owned && (self.owner.is_some() || record.is_none()))
@@ -81,6 +72,7 @@ impl Claim {
                     db: db.background(),
                     parts_done: record.parts_done,
                     locals_done: record.locals_done,
+                    security_done: record.security_done,
                     marker_id: marker.id.clone(),
                 }),
             });
@@ -131,8 +123,29 @@ impl Claim {
             db: db.background(),
             parts_done: 0,
             locals_done: false,
+            security_done: false,
             marker_id: fresh.id,
         }))
+    }
+
+    /// The record to go on from, if the marker's restore is this one or a part of it.
+    fn carry_on(&self, marker: &Marker) -> Option<RestoreRecord> {
+        let record = marker.restore.clone()?;
+        if record.archives == self.sources {
+            return Some(record);
+        }
+        let only_adds = record.archives.iter().all(|id| self.sources.contains(id));
+        // `_local` documents are not written twice, so after them an added source must bring none
+        // that the box lacks. That holds for an archive of the half-restored box itself.
+        let is_in_the_box = |id: &String| {
+            record.archives.contains(id) || self.marker_ids.get(id) == Some(&marker.id)
+        };
+        let is_in_time = !record.locals_done || self.sources.iter().all(is_in_the_box);
+        (!record.complete && only_adds && is_in_time).then(|| RestoreRecord {
+            archives: self.sources.clone(),
+            parts_done: 0,
+            ..record
+        })
     }
 }
 
@@ -144,6 +157,10 @@ impl Target {
 
     pub async fn record_locals(&self) -> Result<(), Error> {
         self.update(|_, record| record.locals_done = true).await
+    }
+
+    pub async fn record_security(&self) -> Result<(), Error> {
+        self.update(|_, record| record.security_done = true).await
     }
 
     pub async fn complete(&self) -> Result<(), Error> {
@@ -213,7 +230,8 @@ async fn keep(db: &Database, marker: &Marker, owner: Option<Owner>, pin: Pin) ->
         db.set_marker(&pinned).await?;
     }
     unseal(db).await?;
-    if std::mem::take(&mut pinned.retirement) != Retirement::default() {
+    if pinned.retirement.has_begun() {
+        pinned.retirement = pinned.retirement.called_off();
         db.set_marker(&pinned).await?;
     }
     Ok(())

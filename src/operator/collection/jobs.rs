@@ -10,7 +10,6 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::budget;
-use crate::calendar::Slot;
 use crate::lifecycle::{Error, Events, Retirement};
 use crate::operator::connections::Connection;
 use crate::operator::context::Context;
@@ -18,7 +17,7 @@ use crate::operator::events::Journal;
 use crate::operator::problem::Problem;
 use crate::operator::turnstile::Ticket;
 use crate::operator::world::Collection;
-use crate::plan::{BoxState, Plan, Step};
+use crate::plan::{Action, BoxState, Plan, Step};
 use crate::progress::Progress;
 use crate::store::Store;
 
@@ -93,7 +92,7 @@ impl Jobs {
         let due: Vec<_> = plan
             .actions
             .iter()
-            .filter(|action| action.step == Step::Retire)
+            .filter(|action| matches!(action.step, Step::Retire { .. }))
             .collect();
         // One failed read says nothing new about a box, and its job makes its own checks.
         let is_unread = |name: &String| {
@@ -127,14 +126,12 @@ impl Jobs {
                 cancel: CancellationToken::new(),
                 progress: Progress::default(),
             };
-            let (name, slot) = (action.name.clone(), action.slot);
+            let (name, action) = (action.name.clone(), (*action).clone());
             let (assignment, cancel, progress) =
                 (assignment.clone(), job.cancel.clone(), job.progress.clone());
             self.running.insert(name.clone(), job);
             let task = async move {
-                let ending = assignment
-                    .retire(&name, slot, ticket, &cancel, &progress)
-                    .await;
+                let ending = assignment.retire(&action, ticket, &cancel, &progress).await;
                 (name, ending)
             };
             self.tasks.spawn(task.in_current_span());
@@ -229,8 +226,7 @@ impl Assignment {
 
     async fn retire(
         &self,
-        name: &str,
-        slot: Slot,
+        Action { name, slot, step }: &Action,
         ticket: Ticket,
         cancel: &CancellationToken,
         progress: &Progress,
@@ -238,7 +234,8 @@ impl Assignment {
         let db = self.connection.couch.database(name);
         let retirement = Retirement {
             db: &db,
-            slot,
+            slot: *slot,
+            may_be_early: *step == Step::Retire { early: true },
             store: self.store.as_ref(),
             authority: self,
             clock: &self.context.settings.clock,

@@ -232,7 +232,7 @@ impl<'a> Course<'a> {
                 progress.upcoming = provision.timing == Timing::Upcoming;
                 return before != (progress.complete, progress.upcoming);
             }
-            Step::Retire => return self.retire(slot, server),
+            Step::Retire { .. } => return self.retire(slot, server),
             Step::Adopt { established } => {
                 marker.owner = Some(self.policy.owner.clone());
                 marker.provisioning.complete |= established;

@@ -190,3 +190,61 @@ async fn a_server_that_gives_no_creation_time_does_not_make_two_incarnations_one
     site.restore_as("copy").run().await.success();
     assert_eq!(site.couch.get("copy/_local/cursor").await["at"], 1);
 }
+
+#[tokio::test]
+async fn a_restore_that_is_too_far_on_to_take_another_archives_local_documents_refuses_it() {
+    let site = Site::new().await;
+    recreate(&site, "first", "a").await;
+    site.couch
+        .put("orders/_local/cursor", &json!({"at": 1}))
+        .await;
+    site.archive().await;
+    let first = site.ls().await.remove(0)["id"].take();
+    recreate(&site, "second", "b").await;
+    site.archive().await;
+    let listed = site.ls().await;
+    let second = listed
+        .iter()
+        .find(|archive| archive["id"] != first)
+        .unwrap();
+    site.proxy.hook(|mut call: Call| async move {
+        let is_marker = call.is("PUT", "/copy/_local/timebox");
+        match is_marker && call.json().await["restore"]["complete"] == true {
+            true => Reply::couch_error(403, "forbidden", "the last step fails"),
+            false => call.forward().await,
+        }
+    });
+    let of_the_second = site
+        .restore_as("copy")
+        .args(["--archive", second["id"].as_str().unwrap()]);
+    of_the_second.run().await.failure();
+
+    site.proxy.pass_through();
+    let merged = site.restore_as("copy").run().await.failure();
+    assert_says(&merged.stderr, "unfinished restore from another source");
+}
+
+#[tokio::test]
+async fn an_archive_that_omits_local_documents_does_not_hide_one_that_has_them() {
+    let site = Site::new().await;
+    recreate(&site, "first", "a").await;
+    site.couch
+        .put("orders/_local/cursor", &json!({"at": 1}))
+        .await;
+    site.archive().await;
+    site.couch.put("orders/b", &json!({})).await;
+    site.proxy.hook(|call| async move {
+        let is_cloudant = |it: &mut serde_json::Value| it["vendor"]["name"] = json!("IBM Cloudant");
+        match call.path.as_str() {
+            "/" => call.forward().await.map_json(is_cloudant).await,
+            "/orders/_local_docs" => Reply::couch_error(403, "forbidden", "not for this role"),
+            _ => call.forward().await,
+        }
+    });
+    site.archive().await;
+
+    site.proxy.pass_through();
+    site.restore_as("copy").run().await.success();
+    assert_eq!(ids(&site, "copy").await, ["a", "b"]);
+    assert_eq!(site.couch.get("copy/_local/cursor").await["at"], 1);
+}

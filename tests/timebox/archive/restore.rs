@@ -173,6 +173,55 @@ async fn a_write_that_the_server_loses_or_alters_fails_the_comparison() {
 }
 
 #[tokio::test]
+async fn a_write_that_was_altered_before_an_interruption_fails_the_resumed_restore() {
+    let site = Site::with(Shape::Readings, 10).await;
+    site.archive().await;
+    site.proxy.hook(|mut call: Call| async move {
+        if call.is("POST", "/_all_docs") {
+            return Reply::couch_error(403, "forbidden", "the reading back fails");
+        }
+        if call.is("POST", "/_bulk_docs") {
+            let mut body = call.json().await;
+            body["docs"][3]["v"] = json!("altered");
+            call.set_body(body.to_string());
+        }
+        call.forward().await
+    });
+    site.restore_as("copy").run().await.failure();
+    let marker = site.couch.get("copy/_local/timebox").await;
+    assert_eq!(marker["restore"]["partsDone"], 1);
+    site.proxy.pass_through();
+    assert_says(
+        &site.restore_as("copy").run().await.failure().stderr,
+        "a different body",
+    );
+}
+
+#[tokio::test]
+async fn a_document_that_is_purged_after_it_was_read_back_fails_the_restore() {
+    let site = Site::with(Shape::Readings, 10).await;
+    site.archive().await;
+    let pause = Arc::new(Pause::default());
+    let in_hook = pause.clone();
+    site.proxy.hook(move |mut call: Call| {
+        let pause = in_hook.clone();
+        async move {
+            let is_marker = call.is("PUT", "/copy/_local/timebox");
+            let is_late = is_marker && call.json().await["restore"]["localsDone"] == true;
+            pause.forward(is_late, call).await
+        }
+    });
+    let running = site.restore_as("copy").spawn();
+    let purge = async {
+        let row = &site.couch.get("copy/_all_docs?limit=1").await["rows"][0];
+        let leaves = json!({row["id"].as_str().unwrap(): [row["value"]["rev"]]});
+        site.couch.post("copy/_purge", &leaves).await;
+    };
+    pause.run(purge).await;
+    assert_says(&running.wait().await.failure().stderr, "lacks revision");
+}
+
+#[tokio::test]
 async fn an_owned_box_is_unsealed_and_pinned_if_it_exists_and_filled_if_it_is_empty() {
     let site = Site::with(Shape::Readings, 3).await;
     let seal = async || {
@@ -235,15 +284,16 @@ async fn a_restore_never_makes_a_database_public() {
 }
 
 #[tokio::test]
-async fn a_resumed_restore_keeps_what_the_application_wrote_to_a_local_document() {
+async fn a_resumed_restore_keeps_local_documents_and_security_that_were_changed_meanwhile() {
     let site = Site::with(Shape::Readings, 3).await;
     site.couch
         .put("orders/_local/cursor", &json!({"at": 1}))
         .await;
     site.archive().await;
-    site.proxy.hook(|call| async move {
-        match call.is("GET", "/copy/_changes") {
-            true => Reply::couch_error(403, "forbidden", "the comparison breaks off"),
+    site.proxy.hook(|mut call: Call| async move {
+        let is_marker = call.is("PUT", "/copy/_local/timebox");
+        match is_marker && call.json().await["restore"]["complete"] == true {
+            true => Reply::couch_error(403, "forbidden", "the last step fails"),
             false => call.forward().await,
         }
     });
@@ -252,7 +302,13 @@ async fn a_resumed_restore_keeps_what_the_application_wrote_to_a_local_document(
     site.couch
         .put("copy/_local/cursor", &json!({"at": 2}))
         .await;
+    let revoked = json!({"members": {"roles": ["auditors"]}});
+    site.couch
+        .send("PUT", "copy/_security", Some(&revoked))
+        .await;
     site.proxy.pass_through();
-    site.restore_as("copy").run().await.success();
+    let resumed = site.restore_as("copy").run().await.success();
+    assert_says(&resumed.stderr, "_local/cursor");
     assert_eq!(site.couch.get("copy/_local/cursor").await["at"], 2);
+    assert_eq!(site.couch.get("copy/_security").await, revoked);
 }

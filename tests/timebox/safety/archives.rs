@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 
 use super::driver::Driver;
 use super::kept::Kept;
-use super::pause::Pause;
 use crate::rig::*;
 use crate::support::*;
 

@@ -1,9 +1,10 @@
 //! Three real nodes, of which one is away, behind or empty.
 
-use serde_json::json;
+use std::time::Duration;
 
-use super::driver::Driver;
-use super::pause::Pause;
+use serde_json::{Value, json};
+
+use super::driver::{Driver, Step};
 use crate::rig::*;
 use crate::support::*;
 
@@ -35,6 +36,43 @@ async fn assert_retires_whole(rig: &Rig, whole: &Dump) {
 async fn write_local(couch: &CouchServer) {
     let path = format!("{BOX}/_local/settings");
     couch.put(&path, &json!({"theme": "dark"})).await;
+}
+
+/// Its name under `_node/_local`, for a database with `q=1`.
+async fn only_shard(couch: &CouchServer, database: &str) -> String {
+    let map = couch.get(&format!("_node/_local/_dbs/{database}")).await;
+    let suffix: Vec<u8> = serde_json::from_value(map["shard_suffix"].clone()).unwrap();
+    let suffix = String::from_utf8(suffix).unwrap();
+    encode(&format!("shards/00000000-ffffffff/{database}{suffix}"))
+}
+
+/// Internal replication would mend a copy within seconds.
+async fn set_sync_delay(cluster: &CouchCluster, milliseconds: &str) {
+    for node in &cluster.nodes {
+        for key in ["sync_frequency", "sync_delay"] {
+            node.set_config("mem3", key, milliseconds).await;
+        }
+    }
+}
+
+/// Writes past the seal, to the copies on `nodes` alone.
+async fn write_copies(nodes: &[CouchServer], database: &str, batch: &Value) {
+    let copy = only_shard(&nodes[0], database).await;
+    for node in nodes {
+        let path = format!("_node/_local/{copy}/_security");
+        let sealed = node.get(&path).await;
+        node.put(&path, &json!({})).await;
+        let refused = node
+            .post(&format!("_node/_local/{copy}/_bulk_docs"), batch)
+            .await;
+        assert_eq!(refused, json!([]));
+        node.put(&path, &sealed).await;
+    }
+}
+
+/// The archive's objects are listed a third time after the recheck's slow steps.
+fn follows_the_slow_checks(step: &Step) -> bool {
+    step.request.contains("?prefix=archives/data") && step.repeat == 2
 }
 
 #[tokio::test]
@@ -93,11 +131,7 @@ async fn nothing_is_lost_through_a_node_that_returns_empty() {
 #[tokio::test]
 async fn a_copy_that_lacks_one_update_holds_up_the_delete_though_the_counts_agree() {
     let cluster = CouchCluster::lease().await;
-    for node in &cluster.nodes {
-        // Internal replication would mend the copy within seconds.
-        node.set_config("mem3", "sync_delay", "3600000").await;
-        node.set_config("mem3", "sync_frequency", "3600000").await;
-    }
+    set_sync_delay(&cluster, "3600000").await;
     let behind = &cluster.nodes[0];
     let mut rig = Rig::on(behind.clone(), "2025-06-15").await;
     behind.put(&format!("{BOX}?q=1"), &json!({})).await;
@@ -112,35 +146,62 @@ async fn a_copy_that_lacks_one_update_holds_up_the_delete_though_the_counts_agre
     rig.retiring("orders", json!({"keep": 1})).await;
     rig.start();
     let update = batch(json!({"_id": "a", "_revisions": {"start": 2, "ids": ["b", "a"]}}));
-    let write_two_copies = async {
-        let map = behind.get(&format!("_node/_local/_dbs/{BOX}")).await;
-        let suffix: Vec<u8> = serde_json::from_value(map["shard_suffix"].clone()).unwrap();
-        let suffix = String::from_utf8(suffix).unwrap();
-        let copy = encode(&format!("shards/00000000-ffffffff/{BOX}{suffix}"));
-        for node in &cluster.nodes[1..] {
-            let path = format!("_node/_local/{copy}/_security");
-            let sealed = node.get(&path).await;
-            node.put(&path, &json!({})).await;
-            let refused = node
-                .post(&format!("_node/_local/{copy}/_bulk_docs"), &update)
-                .await;
-            assert_eq!(refused, json!([]));
-            node.put(&path, &sealed).await;
-        }
-    };
-    pause.run(write_two_copies).await;
+    pause
+        .run(write_copies(&cluster.nodes[1..], BOX, &update))
+        .await;
     assert_waits(&rig, "in its documents").await;
 
-    for node in &cluster.nodes {
-        node.set_config("mem3", "sync_frequency", "500").await;
-        node.set_config("mem3", "sync_delay", "500").await;
-    }
+    set_sync_delay(&cluster, "500").await;
     rig.event("Deleted", BOX).await;
     let leaves = rig.archived(BOX).await.leaves;
     assert_eq!(
         Vec::from_iter(leaves.into_keys()),
         [("a".into(), "2-b".into())]
     );
+}
+
+#[tokio::test]
+async fn a_local_document_that_one_copy_misses_during_the_recheck_holds_up_the_delete() {
+    let (cluster, bucket) = tokio::join!(CouchCluster::lease(), Bucket::create());
+    let [first, others @ ..] = &cluster.nodes;
+    let driver = Driver::on(first, &bucket, Duration::from_secs(60)).await;
+    let case = driver.case();
+    case.seed("q=1").await;
+    case.pass().await.unwrap();
+    let write_two_copies = async {
+        let copy = only_shard(first, &case.expired).await;
+        for node in others {
+            let path = format!("_node/_local/{copy}/_local/cursor");
+            node.put(&path, &json!({"at": 1})).await;
+        }
+    };
+    let outcome = case
+        .retire_around(follows_the_slow_checks, write_two_copies)
+        .await;
+    assert_eq!(outcome.unwrap_err().reason(), "CopiesDisagree");
+    assert!(case.is_live().await);
+}
+
+#[tokio::test]
+async fn a_document_that_only_other_copies_take_during_the_recheck_stops_the_delete() {
+    let (cluster, bucket) = tokio::join!(CouchCluster::lease(), Bucket::create());
+    let [first, others @ ..] = &cluster.nodes;
+    let driver = Driver::on(first, &bucket, Duration::from_secs(60)).await;
+    let case = driver.case();
+    case.seed("q=1").await;
+    case.pass().await.unwrap();
+    let late = json!({"new_edits": false, "docs": [{"_id": "late", "_rev": "1-a"}]});
+    let write_two_copies = async {
+        set_sync_delay(&cluster, "3600000").await;
+        write_copies(others, &case.expired, &late).await;
+    };
+    let outcome = case
+        .retire_around(follows_the_slow_checks, write_two_copies)
+        .await;
+    set_sync_delay(&cluster, "500").await;
+    let error = outcome.unwrap_err().to_string();
+    assert!(error.contains("written to its copy on"), "{error}");
+    assert!(case.is_live().await);
 }
 
 #[tokio::test]
@@ -178,7 +239,7 @@ async fn where_the_nodes_are_hidden_one_document_fewer_than_was_seen_holds_up_th
 #[tokio::test]
 async fn a_stray_refusal_does_not_switch_off_the_comparison_of_copies() {
     let driver = Driver::start().await;
-    let mut case = driver.case();
+    let case = driver.case();
     case.seed("q=1").await;
     case.pass().await.unwrap();
     // The first look comes before the seal, and the second in the recheck.

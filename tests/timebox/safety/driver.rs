@@ -20,7 +20,6 @@ use timebox::plan::{self, Circumstances, DesignSource, Now, Policy, Retention, R
 use timebox::progress::Progress;
 use timebox::store::{S3Credentials, S3Settings, Store};
 
-use super::pause::Pause;
 use crate::rig::time;
 use crate::support::*;
 
@@ -277,6 +276,7 @@ impl Case<'_> {
         let retirement = Retirement {
             db: &self.driver.client.database(&self.expired),
             slot: self.policy.calendar.parse(&self.expired).unwrap(),
+            may_be_early: false,
             store: Some(&self.driver.store),
             authority: self,
             clock: &self.driver.clock,

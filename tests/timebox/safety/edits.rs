@@ -3,9 +3,10 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use serde_json::json;
+use timebox::lifecycle::Error;
 
+use super::driver::Driver;
 use super::kube_proxy::KubeProxy;
-use super::pause::Pause;
 use crate::rig::*;
 use crate::support::*;
 
@@ -115,4 +116,46 @@ async fn retire_despite(edit: Edit, mut rig: Rig, owner: &Namespace, api: &KubeP
         async || deletes() > 0 || (edit != Edit::Nothing && tries() > 1) || rig.has_ended();
     until("the retirement to end", has_ended, |&ended| ended).await;
     assert_eq!(deletes(), usize::from(edit == Edit::Nothing), "{edit:?}");
+}
+
+#[tokio::test]
+async fn raising_keep_saves_a_box_that_was_once_chosen_early_but_sealed_as_expired() {
+    let driver = Driver::start().await;
+    let mut case = driver.case();
+    case.seed("q=1").await;
+    case.pass().await.unwrap();
+    let path = format!("{}/_local/timebox", case.expired);
+    let mut marker = driver.couch.get(&path).await;
+    marker["retirement"]["early"] = true.into();
+    driver.couch.put(&path, &marker).await;
+    case.intercept(|step, call| async move {
+        match step.is("PUT", ".zst") {
+            true => Reply::new(403, "the archive breaks off"),
+            false => call.forward().await,
+        }
+    });
+    case.retire().await.unwrap_err();
+    assert_eq!(driver.couch.get(&path).await["retirement"]["sealed"], true);
+
+    case.record();
+    case.policy.retention.as_mut().unwrap().keep = 12;
+    assert!(matches!(case.retire().await, Err(Error::Withdrawn(_))));
+    case.pass().await.unwrap();
+    assert_eq!(driver.couch.get(&path).await["retirement"]["sealed"], false);
+}
+
+#[tokio::test]
+async fn raising_keep_just_before_the_seal_saves_a_box_that_the_budget_no_longer_wants() {
+    let driver = Driver::start().await;
+    let mut case = driver.case();
+    case.seed("q=1").await;
+    case.pass().await.unwrap();
+    let path = format!("{}/_local/timebox", case.expired);
+    let mut marker = driver.couch.get(&path).await;
+    marker["retirement"]["early"] = true.into();
+    driver.couch.put(&path, &marker).await;
+
+    case.policy.retention.as_mut().unwrap().keep = 12;
+    assert!(matches!(case.retire().await, Err(Error::Withdrawn(_))));
+    assert_eq!(driver.couch.get(&path).await["retirement"]["sealed"], false);
 }

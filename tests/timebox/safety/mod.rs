@@ -10,7 +10,6 @@ mod faults;
 mod kept;
 mod kube_proxy;
 mod leader;
-mod pause;
 mod races;
 mod seal;
 mod stages;

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use timebox::plan::RetireAction;
 
 use super::driver::{Case, Driver, Step};
-use super::pause::Pause;
 use super::stages::{Stage, security};
+use crate::support::Pause;
 
 /// Before these last requests to CouchDB, every kind of write is tried. Earlier, they take turns.
 const LAST_STEPS: usize = 10;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use crate::support::*;
+use super::{Call, Proxy, Reply};
 
 #[derive(Default)]
 pub struct Pause {
