@@ -95,7 +95,15 @@ impl Observer {
             }
         }
         let read = stream::iter(reads).map(|(db, slot, info, has_seal_key, known)| async move {
-            match read_box(&db, slot, info, has_seal_key).await {
+            let was_marked = known.as_ref().is_some_and(|known| known.marker.is_some());
+            let found = match read_box(&db, slot, info, has_seal_key).await {
+                // A database that was deleted since it was listed has no marker either.
+                Ok(Some((state, _))) if was_marked && state.marker.is_none() => {
+                    read_box(&db, slot, None, None).await
+                }
+                found => found,
+            };
+            match found {
                 // Trouble with an old box must not hold up rotation.
                 Err(error) if slot < current && !matches!(error, Error::Unauthorized(_)) => {
                     // The request id would make the message differ on every pass.

@@ -1,6 +1,5 @@
 //! One pass over a collection.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -149,7 +148,7 @@ impl Worker {
             })
             .collect();
         let policy = &beside_rivals(collection, &rivals, &self.observer.boxes)?;
-        self.warn_of_vanished(policy, &names, operator).await;
+        self.warn_of_vanished(policy, operator).await;
         let mut circumstances = Circumstances {
             now,
             restores: context
@@ -250,24 +249,14 @@ impl Worker {
     }
 
     /// An expired box is expected to go, and an earlier process may have deleted it.
-    async fn warn_of_vanished(
-        &self,
-        policy: &Policy,
-        names: &BTreeSet<String>,
-        now: DateTime<Utc>,
-    ) {
+    async fn warn_of_vanished(&self, policy: &Policy, now: DateTime<Utc>) {
         let retention = policy
             .retention
             .as_ref()
             .filter(|retention| retention.action.deletes());
-        for name in self
-            .publisher
-            .published()
-            .await
-            .into_iter()
-            .filter(|name| !names.contains(name))
-        {
-            let Some(slot) = policy.calendar.parse(&name) else {
+        for name in self.publisher.published().await {
+            let slot = policy.calendar.parse(&name);
+            let Some(slot) = slot.filter(|&slot| self.observer.state(slot).is_none()) else {
                 continue;
             };
             if retention.is_none_or(|retention| {

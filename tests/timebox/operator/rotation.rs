@@ -355,6 +355,20 @@ async fn a_deleted_config_map_comes_back_and_a_vanished_box_raises_a_warning() {
 }
 
 #[tokio::test]
+async fn a_box_that_vanishes_while_it_is_being_read_raises_the_warning_too() {
+    let mut rig = Rig::at("2025-01-15").await;
+    rig.collection("orders", json!({})).await;
+    rig.start();
+    rig.published("orders", "next", "orders_2025_02").await;
+    rig.passes("orders", 2).await;
+    let pause = Pause::before(&rig.proxy, |call| {
+        call.is("GET", "/orders_2025_02/_local/timebox")
+    });
+    pause.run(rig.couch.delete_database("orders_2025_02")).await;
+    rig.event("Vanished", "orders_2025_02").await;
+}
+
+#[tokio::test]
 async fn a_clock_that_goes_back_past_a_rotation_changes_nothing() {
     let mut rig = Rig::at("2025-01-15").await;
     rig.collection("orders", json!({})).await;
