@@ -1,11 +1,13 @@
 //! `_local` documents, which no feed shows.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
 use super::revision::Cursor;
-use super::{Batches, Error, Revision, is_definite_refusal};
+use super::{Batches, Error, Revision, is_definite_refusal, sha256};
 use crate::couch::{self, Class, Database};
 use crate::marker::is_own_record;
 
@@ -150,6 +152,26 @@ pub async fn first_missing(expected: Batches, db: &Database) -> Result<Option<St
         }
     }
     Ok(None)
+}
+
+/// Of what a restore would write of the document.
+pub fn digest(document: &Revision) -> Result<String, Error> {
+    Ok(sha256(&without_rev(document).map_err(Error::Mismatch)?))
+}
+
+/// The [`digest`] of each `_local` document that `db` shows, by id.
+pub async fn digests(db: &Database) -> Result<BTreeMap<String, String>, Error> {
+    let (mut digests, mut pages) = (BTreeMap::new(), Reader::new(db));
+    loop {
+        let page = match pages.next().await {
+            Err(error) if is_definite_refusal(db, &error) => None,
+            page => page?,
+        };
+        let Some(page) = page else { return Ok(digests) };
+        for document in page {
+            digests.insert(document.id.clone(), digest(&document)?);
+        }
+    }
 }
 
 /// Whether `db` shows any `_local` document but checkpoints.

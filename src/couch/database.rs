@@ -1,6 +1,6 @@
 //! One database, and the small requests that everything needs of it.
 
-use http::Method;
+use http::{Method, StatusCode};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -251,10 +251,18 @@ impl Database {
     }
 
     pub async fn set_marker(&self, marker: &Marker) -> Result<(), Error> {
-        let request = self
-            .put(&[MARKER_ID])
+        // A cluster never repairs a `_local` document, and tells its versions apart by revision
+        // alone. With one each, the copies that took a write outvote a node that was away.
+        let revision = format!("0-{}", chrono::Utc::now().timestamp_micros());
+        let request = (self.put(&[MARKER_ID]).query("rev", revision))
             .cost(Class::Write, 1)
             .json_body(marker);
-        request.json::<IgnoredAny>().await.map(drop)
+        let outcome = request.parse_reply(|reply, body| {
+            if marker.pin.is_some() && reply.status() == StatusCode::ACCEPTED {
+                return Err("too few copies took the pin for it to last; try again when the other nodes are back".to_owned());
+            }
+            serde_json::from_slice::<IgnoredAny>(&body).map_err(|error| error.to_string())
+        });
+        outcome.await.map(drop)
     }
 }

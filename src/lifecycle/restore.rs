@@ -5,6 +5,7 @@
 //! let the application see half a box. Every revision is read back and compared with the archive.
 
 mod file;
+mod local_documents;
 mod target;
 
 use std::collections::VecDeque;
@@ -15,7 +16,7 @@ use serde::de::IgnoredAny;
 
 pub use crate::archive::Selector;
 use crate::archive::compare::{self, Rule, Side};
-use crate::archive::{self, Archive, Edits, Listing, Manifest, ReadBack, Writer, catalog, locals};
+use crate::archive::{self, Archive, Edits, Listing, Manifest, ReadBack, Writer, catalog};
 use crate::couch::{self, CreateOptions, Database};
 use crate::marker::{Owner, Pin};
 use crate::progress::Progress;
@@ -191,14 +192,7 @@ impl Restoration {
         warnings.extend(self.write_revs_limit(db).await?);
         progress.start("restoring", Some(revisions));
         let was_read_back = self.write_revisions(target, progress).await?;
-        if !target.locals_done {
-            self.write_locals(db).await?;
-            target.record_locals().await?;
-        } else if let Some(id) = locals::first_missing(self.newest().local_documents(), db).await? {
-            warnings.push(format!(
-                "{id:?} is not as it was archived, and was left so, since an application may have changed it while the restore was interrupted"
-            ));
-        }
+        warnings.extend(local_documents::restore(&self.archives, target).await?);
         if !target.security_done {
             warnings.extend(self.write_security(db).await?);
             target.record_security().await?;
@@ -299,38 +293,6 @@ impl Restoration {
         let count = db.info().await?.map_or(0, |info| info.documents());
         let totals = self.newest().manifest().totals;
         Ok(count >= totals.documents + totals.deleted_documents)
-    }
-
-    async fn write_locals(&self, db: &Database) -> Result<(), Error> {
-        let mut writer = Writer::new(db, Edits::New, &Progress::default());
-        for archive in &self.archives {
-            let mut lines = archive.local_documents();
-            while let Some(line) = lines.try_next().await? {
-                for document in line
-                    .iter()
-                    .filter(|document| !locals::is_checkpoint(document))
-                {
-                    writer
-                        .push(
-                            locals::without_rev(document)
-                                .map_err(archive::Error::Mismatch)?
-                                .into(),
-                        )
-                        .await?;
-                }
-            }
-            // A later archive's document replaces an earlier one's.
-            writer.flush().await?;
-        }
-        // Compared now, since the application may change them once `_security` lets it in.
-        match locals::first_missing(self.newest().local_documents(), db).await? {
-            Some(id) => Err(archive::Error::Mismatch(format!(
-                "{} lacks {id:?} after the restore",
-                db.name()
-            ))
-            .into()),
-            None => Ok(()),
-        }
     }
 
     async fn write_security(&self, db: &Database) -> Result<Option<String>, Error> {

@@ -259,9 +259,11 @@ impl<'a, A: Authority> Retirement<'a, A> {
         }
         // The grace period ends before the seal does, so that a crash in between cannot skip it.
         if marker.is_some_and(|marker| marker.id == owned.marker.id) {
-            owned
-                .update(|marker| marker.retirement.quiet = None)
-                .await?;
+            match owned.update(|marker| marker.retirement.quiet = None).await {
+                // It was pinned, which ends the grace period too.
+                Err(Error::Changed { .. }) => {}
+                outcome => outcome?,
+            }
         }
         if seal::unseal(self.db).await? {
             self.events.emit(

@@ -47,6 +47,7 @@ pub(super) struct Jobs {
 }
 
 struct Job {
+    step: Step,
     cancel: CancellationToken,
     progress: Progress,
 }
@@ -102,9 +103,13 @@ impl Jobs {
         };
         let is_due =
             |name: &String| due.iter().any(|action| action.name == *name) || is_unread(name);
+        // A job that the budget asked for must not outlast that reason.
+        let has_another_reason = |name: &String, job: &Job| {
+            (due.iter()).any(|action| action.name == *name && action.step != job.step)
+        };
         self.running
             .iter()
-            .filter(|(name, _)| !is_due(name))
+            .filter(|(name, job)| !is_due(name) || has_another_reason(name, job))
             .for_each(|(_, job)| job.cancel.cancel());
         self.setbacks.retain(|name, _| is_due(name));
         for action in due.iter().filter(|_| may_start) {
@@ -123,6 +128,7 @@ impl Jobs {
                 .turnstile
                 .join(assignment.collection.policy.calendar.end(action.slot));
             let job = Job {
+                step: action.step.clone(),
                 cancel: CancellationToken::new(),
                 progress: Progress::default(),
             };

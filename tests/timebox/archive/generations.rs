@@ -227,20 +227,24 @@ async fn a_restore_that_is_too_far_on_to_take_another_archives_local_documents_r
 #[tokio::test]
 async fn an_archive_that_omits_local_documents_does_not_hide_one_that_has_them() {
     let site = Site::new().await;
+    let be_cloudant = |refuses: bool| {
+        site.proxy.hook(move |call| async move {
+            let greet = |it: &mut serde_json::Value| it["vendor"]["name"] = json!("IBM Cloudant");
+            match call.path.as_str() {
+                "/" => call.forward().await.map_json(greet).await,
+                "/orders/_local_docs" if refuses => Reply::couch_error(403, "forbidden", "no"),
+                _ => call.forward().await,
+            }
+        })
+    };
     recreate(&site, "first", "a").await;
     site.couch
         .put("orders/_local/cursor", &json!({"at": 1}))
         .await;
+    be_cloudant(false);
     site.archive().await;
     site.couch.put("orders/b", &json!({})).await;
-    site.proxy.hook(|call| async move {
-        let is_cloudant = |it: &mut serde_json::Value| it["vendor"]["name"] = json!("IBM Cloudant");
-        match call.path.as_str() {
-            "/" => call.forward().await.map_json(is_cloudant).await,
-            "/orders/_local_docs" => Reply::couch_error(403, "forbidden", "not for this role"),
-            _ => call.forward().await,
-        }
-    });
+    be_cloudant(true);
     site.archive().await;
 
     site.proxy.pass_through();

@@ -312,3 +312,22 @@ async fn a_resumed_restore_keeps_local_documents_and_security_that_were_changed_
     assert_eq!(site.couch.get("copy/_local/cursor").await["at"], 2);
     assert_eq!(site.couch.get("copy/_security").await, revoked);
 }
+
+#[tokio::test]
+async fn a_local_document_that_is_written_during_a_restore_is_left_as_it_is() {
+    let site = Site::with(Shape::Readings, 3).await;
+    for id in ["cursor", "theme"] {
+        site.couch
+            .put(&format!("orders/_local/{id}"), &json!({"at": 1}))
+            .await;
+    }
+    site.archive().await;
+    let pause = Pause::before(&site.proxy, |call| call.is("POST", "/copy/_bulk_docs"));
+    let running = site.restore_as("copy").spawn();
+    pause
+        .run(site.couch.put("copy/_local/cursor", &json!({"at": 2})))
+        .await;
+    assert_says(&running.wait().await.success().stderr, "_local/cursor");
+    assert_eq!(site.couch.get("copy/_local/cursor").await["at"], 2);
+    assert_eq!(site.couch.get("copy/_local/theme").await["at"], 1);
+}

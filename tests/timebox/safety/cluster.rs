@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use timebox::lifecycle::restore::{pin_existing, release};
+use timebox::marker::Pin;
 
 use super::driver::{Driver, Step};
 use crate::rig::*;
@@ -202,6 +204,35 @@ async fn a_document_that_only_other_copies_take_during_the_recheck_stops_the_del
     let error = outcome.unwrap_err().to_string();
     assert!(error.contains("written to its copy on"), "{error}");
     assert!(case.is_live().await);
+}
+
+#[tokio::test]
+async fn a_pin_outlasts_the_return_of_a_node_that_missed_it_and_needs_a_majority() {
+    let (cluster, bucket) = tokio::join!(CouchCluster::lease(), Bucket::create());
+    let [first, second, away] = &cluster.nodes;
+    let driver = Driver::on(first, &bucket, Duration::from_secs(60)).await;
+    let case = driver.case();
+    case.seed("q=1").await;
+    case.pass().await.unwrap();
+    let db = driver.client.database(&case.expired);
+    let pin = || pin_existing(&db, &case.policy.owner, Pin::Cli);
+    away.stop().await;
+    assert!(pin().await.unwrap());
+    away.start().await;
+    cluster.connected().await;
+
+    // Which copy answers first varies.
+    for node in cluster.nodes.iter().cycle().take(60) {
+        let marker = node.get(&format!("{}/_local/timebox", case.expired)).await;
+        assert_eq!(marker["pin"]["by"], "cli", "through {}", node.url);
+    }
+
+    release(&db).await.unwrap();
+    tokio::join!(second.stop(), away.stop());
+    let outcome = pin().await;
+    tokio::join!(second.start(), away.start());
+    let error = outcome.unwrap_err().to_string();
+    assert!(error.contains("too few copies"), "{error}");
 }
 
 #[tokio::test]

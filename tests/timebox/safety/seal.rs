@@ -100,6 +100,28 @@ async fn a_server_that_drops_the_seals_key_is_sealed_by_the_databases_name() {
 }
 
 #[tokio::test]
+async fn a_box_that_is_pinned_while_it_is_being_sealed_accepts_writes_again() {
+    let driver = Driver::start().await;
+    let case = driver.case();
+    case.seed("q=1").await;
+    case.make_due().await;
+    let pin = async {
+        let path = format!("{}/_local/timebox", case.expired);
+        let mut marker = driver.couch.get(&path).await;
+        (marker["pin"], marker["retirement"]) = (json!({"by": "cli"}), json!({}));
+        driver.couch.put(&path, &marker).await;
+    };
+    let outcome = case
+        .retire_around(|step| step.is("PUT", "/_security"), pin)
+        .await;
+    assert_eq!(outcome.unwrap_err().reason(), "BoxChanged");
+    driver
+        .couch
+        .post(&case.expired, &json!({"_id": "p:late"}))
+        .await;
+}
+
+#[tokio::test]
 async fn an_upload_that_commits_behind_the_seal_is_archived() {
     let driver = Driver::start().await;
     let case = driver.case();
