@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::measure::{Sample, Table, pipeline, runs, time};
+use crate::measure::{Sample, Table, pipeline, runs, settle, time};
 use crate::support::*;
 
 pub async fn run(wanted: &impl Fn(&str) -> bool) {
@@ -90,6 +90,7 @@ async fn one_database(table: &mut Table, count: usize) {
     couch
         .seed("source", Dataset::new(Shape::Orders, count))
         .await;
+    settle(&couch).await;
     let middle = couch
         .get("source/_all_docs?start_key=%228%22&limit=1")
         .await["rows"][0]["id"]

@@ -9,7 +9,7 @@ use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
 use kube::runtime::{WatchStreamExt, watcher};
 use serde_json::{Value, json};
 
-use crate::measure::{Table, mebibytes};
+use crate::measure::{Table, mebibytes, settle};
 use crate::rig::{COLLECTION, Rig};
 use crate::support::*;
 
@@ -70,6 +70,7 @@ async fn retire(table: &mut Table, count: usize, verify: &str) {
     rig.couch
         .seed("orders_2020_01", Dataset::new(Shape::Orders, count))
         .await;
+    settle(&rig.couch).await;
     let operator = operator(&rig).await;
     let started = Instant::now();
     apply_retiring(&rig, verify).await;

@@ -5,6 +5,7 @@
 mod chart;
 mod commands;
 mod fleet;
+mod floor;
 mod measure;
 mod peer;
 #[allow(dead_code)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::support::{Output, Program};
+use crate::support::{CouchServer, Output, Program, eventually_within};
 
 pub fn runs() -> usize {
     std::env::var("RUNS").map_or(3, |runs| runs.parse().expect("RUNS is a number"))
@@ -55,6 +55,15 @@ pub async fn time(program: Program) -> Sample {
             .await
             .success(),
     )
+}
+
+/// Waits out the compaction that seeding sets off, which would slow whatever is timed first.
+pub async fn settle(couch: &CouchServer) {
+    let is_idle = async || match couch.get("_active_tasks").await {
+        tasks if tasks == serde_json::json!([]) => Ok(()),
+        tasks => Err(tasks),
+    };
+    eventually_within(Duration::from_secs(3600), "compaction to end", is_idle).await
 }
 
 /// A shell pipeline that fails if any part of it does. Its arguments are `$1`, `$2`...

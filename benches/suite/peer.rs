@@ -7,11 +7,13 @@ use itertools::Itertools;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 
-use crate::chart;
-use crate::measure::{Sample, Table, median, pipeline, runs, time};
+use crate::measure::{Sample, Table, median, pipeline, runs, settle, time};
 use crate::support::*;
+use crate::{chart, floor};
 
 const LATENCY: Duration = Duration::from_millis(30);
+/// The case whose bare requests are timed too.
+const PROFILED: &str = "orders-200k";
 const ATTACHMENT_BYTES: usize = 50_000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,10 +27,10 @@ enum Twist {
 
 fn cases() -> Vec<(String, Dataset, Twist)> {
     let shapes = [
-        ("orders", Shape::Orders, 100_000),
-        ("churn", Shape::Churn, 100_000),
-        ("readings", Shape::Readings, 100_000),
-        ("large", Shape::Large, 4000),
+        ("orders", Shape::Orders, 50_000),
+        ("churn", Shape::Churn, 50_000),
+        ("readings", Shape::Readings, 50_000),
+        ("large", Shape::Large, 2000),
     ];
     let ids = [("random", Ids::Random), ("ordered", Ids::TimeOrdered)];
     let plain = shapes.into_iter().cartesian_product(ids).map(
@@ -41,7 +43,9 @@ fn cases() -> Vec<(String, Dataset, Twist)> {
         },
     );
     let orders = |count| Dataset::new(Shape::Orders, count);
-    plain
+    [(PROFILED.into(), orders(200_000), Twist::None)]
+        .into_iter()
+        .chain(plain)
         .chain([
             ("attachments".into(), orders(2000), Twist::Attachments),
             ("latency".into(), orders(50_000), Twist::Latency),
@@ -54,7 +58,7 @@ pub async fn run(wanted: &impl Fn(&str) -> bool) {
     let mut table = Table::new(
         "Case | Documents | couchbackup | Archive | Ratio | couchrestore | Restore | Ratio | Size | Peak MiB",
     );
-    let mut ratios = Vec::new();
+    let (mut ratios, mut floors) = (Vec::new(), Vec::new());
     for (name, dataset, twist) in cases()
         .into_iter()
         .filter(|(name, ..)| wanted(&format!("peer/{name}")))
@@ -64,9 +68,13 @@ pub async fn run(wanted: &impl Fn(&str) -> bool) {
             Twist::Attachments => seed_with_attachments(&couch, dataset).await,
             _ => couch.seed("source", dataset).await,
         }
+        settle(&couch).await;
         let mut rounds = Vec::new();
         for _ in 0..runs() {
             rounds.push(round(&couch, twist).await);
+            if name == PROFILED {
+                floors.push(floor::measure(&couch, dataset).await);
+            }
         }
         let step =
             |at: usize| Sample::of(&rounds.iter().map(|round| round.steps[at]).collect_vec());
@@ -91,6 +99,7 @@ pub async fn run(wanted: &impl Fn(&str) -> bool) {
         ));
         ratios.push((name, [ratio(0), ratio(2)]));
     }
+    floor::print(&floors);
     if ratios.len() == cases().len() {
         std::fs::write(
             harness::repository("target/performance.svg"),

@@ -37,7 +37,7 @@ pub(super) enum Look {
 
 impl Copies {
     /// A server that told once must tell again, or one stray refusal would skip the comparison.
-    pub fn as_told_as(self, earlier: &Self) -> Result<Self, Error> {
+    pub fn told_like(self, earlier: &Self) -> Result<Self, Error> {
         match (earlier, &self) {
             (Self::Agree(_), Self::NotTold) => {
                 Err(disagree("the server no longer shows its nodes"))
@@ -51,7 +51,7 @@ impl Copies {
     pub async fn confirm(&self, db: &Database, look: Look) -> Result<(), Error> {
         if let Self::Agree(positions) = self {
             let now = compare_once(db, Some(positions), look).await?;
-            now.as_told_as(self)?;
+            now.told_like(self)?;
         }
         Ok(())
     }

@@ -43,7 +43,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
         copies: Copies,
     ) -> Result<Cleared<'a>, Error> {
         let db = self.db;
-        let copies = copies::compare(db).await?.as_told_as(&copies)?;
+        let copies = copies::compare(db).await?.told_like(&copies)?;
         let latest = match Snapshot::take(db).await {
             Err(error) if error.is_source_changed() => return Err(Error::changed(db, error)),
             latest => latest?,
