@@ -159,12 +159,12 @@ pub fn digest(document: &Revision) -> Result<String, Error> {
     Ok(sha256(&without_rev(document).map_err(Error::Mismatch)?))
 }
 
-/// The [`digest`] of each `_local` document that `db` shows, by id.
+/// The [`digest`] of each `_local` document that `db` shows, by id. Cloudant may show none.
 pub async fn digests(db: &Database) -> Result<BTreeMap<String, String>, Error> {
     let (mut digests, mut pages) = (BTreeMap::new(), Reader::new(db));
     loop {
         let page = match pages.next().await {
-            Err(error) if is_definite_refusal(db, &error) => None,
+            Err(error) if db.couch().is_cloudant() && is_definite_refusal(db, &error) => None,
             page => page?,
         };
         let Some(page) = page else { return Ok(digests) };

@@ -224,9 +224,10 @@ async fn keep(db: &Database, marker: &Marker, owner: Option<Owner>, pin: Pin) ->
     pinned.owner = pinned.owner.or(owner);
     // The end of a TimeBoxRestore must not release a box that a person is holding.
     if marker.pin != Some(Pin::Cli) {
-        pinned.pin = Some(pin);
+        pinned.pin = Some(pin.clone());
     }
-    if pinned != *marker {
+    // A person's pin is nowhere else, and an earlier try may have left it on too few copies.
+    if pinned != *marker || pin == Pin::Cli {
         db.set_marker(&pinned).await?;
     }
     unseal(db).await?;

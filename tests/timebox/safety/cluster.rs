@@ -229,10 +229,12 @@ async fn a_pin_outlasts_the_return_of_a_node_that_missed_it_and_needs_a_majority
 
     release(&db).await.unwrap();
     tokio::join!(second.stop(), away.stop());
-    let outcome = pin().await;
+    let outcomes = [pin().await, pin().await];
     tokio::join!(second.start(), away.start());
-    let error = outcome.unwrap_err().to_string();
-    assert!(error.contains("too few copies"), "{error}");
+    for outcome in outcomes {
+        let error = outcome.unwrap_err().to_string();
+        assert!(error.contains("too few copies"), "{error}");
+    }
 }
 
 #[tokio::test]
