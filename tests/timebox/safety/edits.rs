@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use serde_json::json;
 use timebox::lifecycle::Error;
 
-use super::driver::Driver;
+use super::driver::{Case, Driver};
 use super::kube_proxy::KubeProxy;
 use crate::rig::*;
 use crate::support::*;
@@ -118,16 +118,22 @@ async fn retire_despite(edit: Edit, mut rig: Rig, owner: &Namespace, api: &KubeP
     assert_eq!(deletes(), usize::from(edit == Edit::Nothing), "{edit:?}");
 }
 
-#[tokio::test]
-async fn raising_keep_saves_a_box_that_was_once_chosen_early_but_sealed_as_expired() {
-    let driver = Driver::start().await;
-    let mut case = driver.case();
+/// A box that the budget chose and that has since expired anyway, and the path of its marker.
+async fn once_chosen_early(driver: &Driver) -> (Case<'_>, String) {
+    let case = driver.case();
     case.seed("q=1").await;
     case.pass().await.unwrap();
     let path = format!("{}/_local/timebox", case.expired);
     let mut marker = driver.couch.get(&path).await;
     marker["retirement"]["early"] = true.into();
     driver.couch.put(&path, &marker).await;
+    (case, path)
+}
+
+#[tokio::test]
+async fn raising_keep_saves_a_box_that_was_once_chosen_early_but_sealed_as_expired() {
+    let driver = Driver::start().await;
+    let (mut case, path) = once_chosen_early(&driver).await;
     case.intercept(|step, call| async move {
         match step.is("PUT", ".zst") {
             true => Reply::new(403, "the archive breaks off"),
@@ -147,13 +153,7 @@ async fn raising_keep_saves_a_box_that_was_once_chosen_early_but_sealed_as_expir
 #[tokio::test]
 async fn raising_keep_just_before_the_seal_saves_a_box_that_the_budget_no_longer_wants() {
     let driver = Driver::start().await;
-    let mut case = driver.case();
-    case.seed("q=1").await;
-    case.pass().await.unwrap();
-    let path = format!("{}/_local/timebox", case.expired);
-    let mut marker = driver.couch.get(&path).await;
-    marker["retirement"]["early"] = true.into();
-    driver.couch.put(&path, &marker).await;
+    let (mut case, path) = once_chosen_early(&driver).await;
 
     case.policy.retention.as_mut().unwrap().keep = 12;
     assert!(matches!(case.retire().await, Err(Error::Withdrawn(_))));
