@@ -3,7 +3,9 @@
 use super::*;
 
 async fn recreate(site: &Site, marker_id: &str, document: &str) {
-    site.couch.send("DELETE", DB, None).await;
+    if site.couch.has_database(DB).await {
+        site.couch.delete_database(DB).await;
+    }
     site.couch.create_database(DB).await;
     site.own("orders", marker_id).await;
     site.couch

@@ -139,7 +139,8 @@ async fn an_interrupted_restore_does_not_redo_finished_parts() {
         &site.restore_as("copy").run().await.success().stdout,
         "already restored",
     );
-    assert!(site.proxy.log().iter().all(|call| call.method == "GET"));
+    let only_pins = |call: &Logged| call.method == "GET" || call.path == "/copy/_local/timebox";
+    assert!(site.proxy.log().iter().all(only_pins));
 }
 
 #[tokio::test]

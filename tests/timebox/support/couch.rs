@@ -183,8 +183,11 @@ impl CouchServer {
         self.put(path, &body).await
     }
 
+    /// A busy server can still say "file_exists" for a moment after a deletion.
     pub async fn create_database(&self, name: &str) {
-        self.expect_success("PUT", &encode(name), None).await;
+        let create = async || self.send("PUT", &encode(name), None).await;
+        let (status, reply) = until(&format!("{name} to be free"), create, |it| it.0 != 412).await;
+        assert!(matches!(status, 201 | 202), "PUT {name}: {status} {reply}");
     }
 
     pub async fn delete_database(&self, name: &str) {
