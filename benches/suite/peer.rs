@@ -13,7 +13,7 @@ use crate::{chart, floor};
 
 const LATENCY: Duration = Duration::from_millis(30);
 /// The case whose bare requests are timed too.
-const PROFILED: &str = "orders-200k";
+const PROFILED: &str = "orders-100k";
 const ATTACHMENT_BYTES: usize = 50_000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,7 +43,7 @@ fn cases() -> Vec<(String, Dataset, Twist)> {
         },
     );
     let orders = |count| Dataset::new(Shape::Orders, count);
-    [(PROFILED.into(), orders(200_000), Twist::None)]
+    [(PROFILED.into(), orders(100_000), Twist::None)]
         .into_iter()
         .chain(plain)
         .chain([
