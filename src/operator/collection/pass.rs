@@ -199,7 +199,7 @@ impl Worker {
             }
             false => {
                 self.publisher
-                    .publish(calendar, plan.ready(&self.observer.boxes))
+                    .publish(calendar, now.operator, plan.ready(&self.observer.boxes))
                     .await
             }
         };

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
 use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
@@ -31,6 +32,9 @@ pub(super) struct Publisher {
 struct State {
     /// `None` while the ConfigMap is to be left as it is.
     ready: Option<(Calendar, BTreeMap<Slot, String>)>,
+    /// The latest time published since the last pass. A clock that goes back before the next one
+    /// notices must not send applications to an old box.
+    latest: DateTime<Utc>,
     /// `None` until it is read, and again after somebody else changes it.
     stored: Option<ConfigMap>,
 }
@@ -50,6 +54,7 @@ impl Publisher {
     pub async fn publish(
         &self,
         calendar: &Calendar,
+        planned_at: DateTime<Utc>,
         ready: impl Iterator<Item = &BoxState>,
     ) -> Result<(), Problem> {
         let ready = ready
@@ -57,6 +62,7 @@ impl Publisher {
             .collect();
         let mut state = self.state.lock().await;
         state.ready = Some((calendar.clone(), ready));
+        state.latest = planned_at;
         self.changed.notify_one();
         self.write(&mut state).await
     }
@@ -119,7 +125,8 @@ impl Publisher {
         let Some((calendar, ready)) = &state.ready else {
             return Ok(());
         };
-        let data = data(Publication::at(self.context.now(), calendar, ready));
+        state.latest = state.latest.max(self.context.now());
+        let data = data(Publication::at(state.latest, calendar, ready));
         let stored = self.stored(state).await?.data.as_ref();
         if stored.is_some_and(|stored| {
             data.iter()

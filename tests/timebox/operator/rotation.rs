@@ -369,6 +369,32 @@ async fn a_box_that_vanishes_while_it_is_being_read_raises_the_warning_too() {
 }
 
 #[tokio::test]
+async fn a_clock_that_goes_back_between_passes_does_not_move_the_config_map_back() {
+    let mut rig = Rig::at("2025-01-15").await;
+    rig.collection("orders", json!({})).await;
+    rig.start();
+    rig.ready("orders").await;
+    rig.jump_to("2025-02-15");
+    rig.published("orders", "next", "orders_2025_03").await;
+
+    let pause = Pause::before(&rig.proxy, |call| call.is("POST", "/_dbs_info"));
+    let spoil = async {
+        rig.jump_to("2025-01-15");
+        let edit = json!({"data": {"next": "spoiled"}});
+        let edited = rig.namespace.patch("ConfigMap", "orders-timebox", &edit);
+        edited.await.unwrap();
+        let map = rig
+            .namespace
+            .wait_for("ConfigMap", "orders-timebox", |map| {
+                map["data"]["next"] != "spoiled"
+            });
+        map.await["data"]["current"].take()
+    };
+    let (current, ()) = tokio::join!(pause.run(spoil), rig.passes("orders", 0));
+    assert_eq!(current, "orders_2025_02");
+}
+
+#[tokio::test]
 async fn a_clock_that_goes_back_past_a_rotation_changes_nothing() {
     let mut rig = Rig::at("2025-01-15").await;
     rig.collection("orders", json!({})).await;
