@@ -10,6 +10,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 pub const MARKER_ID: &str = "_local/timebox";
+pub const PIN_ID: &str = "_local/timebox-pin";
 /// Sorts before an application's validators, so that its refusal is the one a writer sees.
 pub const SEAL_ID: &str = "_design/0-timebox-seal";
 /// The `_security` key that switches the seal on.
@@ -26,6 +27,7 @@ pub const STAGING_PREFIX: &str = "_design/zz-timebox-staging-";
 /// A probe is only ever a tombstone. A live document with such an id is somebody's data.
 pub fn is_own_record(id: &str, deleted: bool) -> bool {
     id == MARKER_ID
+        || id == PIN_ID
         || id == SEAL_ID
         || id.starts_with(STAGING_PREFIX)
         || (deleted && id.starts_with(PROBE_PREFIX))
@@ -97,6 +99,24 @@ pub enum Pin {
     Cli,
     /// Lasts while a TimeBoxRestore asks for the box.
     Resource { name: String },
+}
+
+/// The contents of `_local/timebox-pin`, which the operator never writes. The marker has no
+/// compare-and-swap, so the operator can replace one that a command has just written.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PinRecord {
+    /// Whether a person has pinned the box and not released it.
+    pub pinned: bool,
+    /// What a restore that has just begun is from, as in [`RestoreRecord::archives`].
+    pub restoring: Vec<String>,
+}
+
+impl PinRecord {
+    pub const PINNED: Self = Self {
+        pinned: true,
+        restoring: Vec::new(),
+    };
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

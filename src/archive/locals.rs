@@ -7,6 +7,7 @@ use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
 use super::revision::Cursor;
+use super::snapshot::unless_refused;
 use super::{Batches, Error, Revision, is_definite_refusal, sha256};
 use crate::couch::{self, Class, Database};
 use crate::marker::is_own_record;
@@ -163,11 +164,9 @@ pub fn digest(document: &Revision) -> Result<String, Error> {
 pub async fn digests(db: &Database) -> Result<BTreeMap<String, String>, Error> {
     let (mut digests, mut pages) = (BTreeMap::new(), Reader::new(db));
     loop {
-        let page = match pages.next().await {
-            Err(error) if db.couch().is_cloudant() && is_definite_refusal(db, &error) => None,
-            page => page?,
+        let Some(Some(page)) = unless_refused(db, pages.next().await.map_err(Error::from))? else {
+            return Ok(digests);
         };
-        let Some(page) = page else { return Ok(digests) };
         for document in page {
             digests.insert(document.id.clone(), digest(&document)?);
         }

@@ -223,7 +223,10 @@ pub fn is_definite_refusal(db: &Database, error: &couch::Error) -> bool {
 }
 
 /// CouchDB shows these to whoever may read the database, so there a refusal is a fault.
-fn unless_refused<T>(db: &Database, outcome: Result<T, Error>) -> Result<Option<T>, Error> {
+pub(super) fn unless_refused<T>(
+    db: &Database,
+    outcome: Result<T, Error>,
+) -> Result<Option<T>, Error> {
     match outcome {
         Err(Error::Couch(error)) if db.couch().is_cloudant() && is_definite_refusal(db, &error) => {
             Ok(None)

@@ -1,12 +1,12 @@
 //! One database, and the small requests that everything needs of it.
 
 use http::{Method, StatusCode};
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{Class, Couch, Error, Request};
-use crate::marker::{MARKER_ID, Marker, SEAL_KEY};
+use crate::marker::{MARKER_ID, Marker, PIN_ID, PinRecord, SEAL_KEY};
 
 #[derive(Clone, Debug)]
 pub struct Database {
@@ -242,23 +242,35 @@ impl Database {
 
     /// `None` if the marker is absent, or so damaged that it names nobody.
     pub async fn marker(&self) -> Result<Option<Marker>, Error> {
-        let stored = self
-            .get(&[MARKER_ID])
-            .cost(Class::Read, 1)
-            .optional::<Value>()
-            .await?;
-        Ok(stored.and_then(|stored| serde_json::from_value(stored).ok()))
+        self.record(MARKER_ID).await
     }
 
     pub async fn set_marker(&self, marker: &Marker) -> Result<(), Error> {
+        (self.set_record(MARKER_ID, marker, marker.pin.is_some())).await
+    }
+
+    pub async fn pin_record(&self) -> Result<PinRecord, Error> {
+        Ok(self.record(PIN_ID).await?.unwrap_or_default())
+    }
+
+    pub async fn set_pin_record(&self, record: &PinRecord) -> Result<(), Error> {
+        self.set_record(PIN_ID, record, record.pinned).await
+    }
+
+    async fn record<T: DeserializeOwned>(&self, id: &str) -> Result<Option<T>, Error> {
+        let stored: Option<Value> = self.get(&[id]).cost(Class::Read, 1).optional().await?;
+        Ok(stored.and_then(|stored| serde_json::from_value(stored).ok()))
+    }
+
+    async fn set_record(&self, id: &str, body: &impl Serialize, pins: bool) -> Result<(), Error> {
         // A cluster never repairs a `_local` document, and tells its versions apart by revision
         // alone. With one each, the copies that took a write outvote a node that was away.
         let revision = format!("0-{}", chrono::Utc::now().timestamp_micros());
-        let request = (self.put(&[MARKER_ID]).query("rev", revision))
+        let request = (self.put(&[id]).query("rev", revision))
             .cost(Class::Write, 1)
-            .json_body(marker);
+            .json_body(body);
         let outcome = request.parse_reply(|reply, body| {
-            if marker.pin.is_some() && reply.status() == StatusCode::ACCEPTED {
+            if pins && reply.status() == StatusCode::ACCEPTED {
                 return Err("too few copies took the pin for it to last; try again when the other nodes are back".to_owned());
             }
             serde_json::from_slice::<IgnoredAny>(&body).map_err(|error| error.to_string())

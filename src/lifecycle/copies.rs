@@ -4,9 +4,8 @@
 //! still lack writes that only the other copies have.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
-use backon::{ConstantBuilder, Retryable};
+use backon::{ExponentialBuilder, Retryable};
 use futures::future::try_join_all;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
@@ -36,6 +35,11 @@ pub(super) enum Look {
 }
 
 impl Copies {
+    /// Whether some shard is known to have more than one.
+    pub fn are_several(&self) -> bool {
+        matches!(self, Self::Agree(positions) if !positions.is_empty())
+    }
+
     /// A server that told once must tell again, or one stray refusal would skip the comparison.
     pub fn told_like(self, earlier: &Self) -> Result<Self, Error> {
         match (earlier, &self) {
@@ -81,9 +85,9 @@ async fn shows_nodes(couch: &Couch) -> Result<bool, Error> {
 /// Fails unless all copies agree, or the server does not tell.
 pub(super) async fn compare(db: &Database) -> Result<Copies, Error> {
     let db = db.background();
-    // Internal replication takes a moment to bring a write, such as the seal, to every copy.
+    // Internal replication takes five seconds to bring a write to every copy. This waits seven.
     (|| compare_once(&db, None, Look::Whole))
-        .retry(ConstantBuilder::new().with_delay(Duration::from_secs(1)))
+        .retry(ExponentialBuilder::new())
         .when(|error| matches!(error, Error::CopiesDisagree(_)))
         .await
 }

@@ -2,7 +2,7 @@
 
 use super::Error;
 use crate::couch::Database;
-use crate::marker::{HighestCount, Marker};
+use crate::marker::{HighestCount, Marker, Pin};
 
 #[derive(Clone, Debug)]
 pub(super) struct OwnedBox {
@@ -21,6 +21,16 @@ impl OwnedBox {
         let stored = self.db.marker().await?.filter(is_same);
         self.marker = stored.ok_or_else(|| Error::changed(&self.db, "its marker was replaced"))?;
         Ok(())
+    }
+
+    /// Fails if a person has pinned the box, and puts the pin back in a marker that has lost it.
+    /// A retirement asks after it has written the marker.
+    pub async fn honour_pin(&mut self) -> Result<(), Error> {
+        if !self.db.pin_record().await?.pinned {
+            return Ok(());
+        }
+        self.update(|marker| marker.pin = Some(Pin::Cli)).await?;
+        Err(Error::changed(&self.db, "it was pinned"))
     }
 
     /// Records a count of documents, if it is the highest so far.

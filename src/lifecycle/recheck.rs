@@ -103,6 +103,8 @@ impl<'a, A: Authority> Retirement<'a, A> {
             return Err(Error::changed(db, "it was recreated"));
         }
         now.owned.note_count(grace::count(&now.info)).await?;
+        // After the last write of the marker. A later pin shows in the marker, which is read below.
+        now.owned.honour_pin().await?;
         // The node that answers below may have been away, and have missed a write.
         copies.confirm(db, look).await?;
         if !seal::is_sealed(db).await? {

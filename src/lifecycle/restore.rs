@@ -193,7 +193,7 @@ impl Restoration {
         progress.start("restoring", Some(revisions));
         let was_read_back = self.write_revisions(target, progress).await?;
         warnings.extend(local_documents::restore(&self.archives, target).await?);
-        if !target.security_done {
+        if !target.earlier.security_done {
             warnings.extend(self.write_security(db).await?);
             target.record_security().await?;
         }
@@ -236,13 +236,14 @@ impl Restoration {
 
     /// Says whether this run wrote all of one archive, and read each revision back unchanged.
     async fn write_revisions(&self, target: &Target, progress: &Progress) -> Result<bool, Error> {
-        let mut was_read_back = target.parts_done == 0 && self.archives.len() == 1;
+        let mut was_read_back = target.earlier.parts_done == 0 && self.archives.len() == 1;
         let mut writer = Writer::new(&target.db, Edits::Existing, progress);
         let mut parts_read = 0;
         // Each part's number, and how many documents the writer had taken at its end.
         let mut unconfirmed = VecDeque::new();
         for (archive, parts) in Archive::in_writing_order(&self.archives) {
             let skipped = target
+                .earlier
                 .parts_done
                 .saturating_sub(parts_read)
                 .min(parts.len() as u64);

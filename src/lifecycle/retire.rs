@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::copies::{self, Copies};
 use super::observe::read_box;
 use super::owned::OwnedBox;
 use super::recheck::{Cleared, Evidence};
-use super::{Error, EventKind, Events, copies, grace, seal};
+use super::seal::{self, Seal};
+use super::{Error, EventKind, Events, grace};
 use crate::archive::{self, Snapshot, Verified};
 use crate::calendar::Slot;
 use crate::clock::Clock;
@@ -143,31 +145,34 @@ impl<'a, A: Authority> Retirement<'a, A> {
         // A box stays writable for as long as it is plain that it could not be deleted. Sealing
         // also writes back the `_security` that it read, which must not be a stale copy's.
         let copies = copies::compare(self.db).await?;
-        let (evidence, sealed_at) = if due.retention.action.archives() {
+        let (evidence, settled_at) = if due.retention.action.archives() {
             let store = self.working_store().await?;
-            let sealed_at = self.seal(due).await?;
+            let (seal, settled_at) = self.seal(due).await?;
+            // Copies take the seal at different moments, so one may accept a probe that the others
+            // refuse. Until it has spread, their differing counts would pass for a write.
+            if copies.are_several() {
+                copies::compare(self.db).await?;
+            } else if copies == Copies::NotTold && seal.let_probe_in {
+                self.wait_until(settled_at).await;
+            }
             let verified = self.archive(due, store).await?;
             due.note_count_of(verified.snapshot()).await?;
-            (Evidence::Archive(Box::new(verified), store), sealed_at)
+            (Evidence::Archive(Box::new(verified), store), settled_at)
         } else {
             // Nothing would keep a write that slips in around the seal, so any write must show.
             let snapshot = Snapshot::take(&self.db.background()).await?;
             self.require_quiet(due).await?;
-            (
-                Evidence::Unchanged(Box::new(snapshot)),
-                self.seal(due).await?,
-            )
+            let (_, settled_at) = self.seal(due).await?;
+            (Evidence::Unchanged(Box::new(snapshot)), settled_at)
         };
-        self.progress.start("waiting", None);
-        let settling = due
-            .retention
-            .grace_period
-            .to_std()
-            .unwrap_or_default()
-            .min(LONGEST_SETTLING);
-        tokio::time::sleep_until(sealed_at + settling).await;
+        self.wait_until(settled_at).await;
         self.progress.start("rechecking", None);
         self.recheck(due, evidence, copies).await
+    }
+
+    async fn wait_until(&self, settled_at: Instant) {
+        self.progress.start("waiting", None);
+        tokio::time::sleep_until(settled_at).await;
     }
 
     async fn working_store(&self) -> Result<&'a Store, Error> {
@@ -178,8 +183,9 @@ impl<'a, A: Authority> Retirement<'a, A> {
         Ok(store)
     }
 
-    /// Returns when the seal was last seen to hold. An earlier process's word does not count.
-    async fn seal(&self, due: &mut Due) -> Result<Instant, Error> {
+    /// Also gives when the box will have settled, counted from now: an earlier process's word that
+    /// the seal held does not count.
+    async fn seal(&self, due: &mut Due) -> Result<(Seal, Instant), Error> {
         self.progress.start("sealing", None);
         due.owned.confirm().await?;
         let was_sealed = due.owned.marker.retirement.sealed && seal::is_sealed(self.db).await?;
@@ -193,11 +199,13 @@ impl<'a, A: Authority> Retirement<'a, A> {
             marker.retirement.highest = Some(seen.highest(marker.retirement.highest));
         });
         marked.await?;
+        due.owned.honour_pin().await?;
         let seal = seal::seal(self.db, due.info.partitioned).await?;
         // Otherwise each of these would make up for a document that a stale copy lacks.
         let mut highest = seen.highest(due.owned.marker.retirement.highest);
         highest.documents += seal.new_documents;
         due.owned.note_count(highest).await?;
+        due.owned.honour_pin().await?;
         match seal.is_proven {
             true if was_sealed => {}
             true => self.events.emit(EventKind::Sealed, self.db.name(), "is sealed, and refuses writes"),
@@ -207,7 +215,8 @@ impl<'a, A: Authority> Retirement<'a, A> {
                 "is sealed, but not every shard was seen to refuse a write; any write still stops its deletion",
             ),
         }
-        Ok(Instant::now())
+        let grace_period = due.retention.grace_period.to_std().unwrap_or_default();
+        Ok((seal, Instant::now() + grace_period.min(LONGEST_SETTLING)))
     }
 
     async fn require_quiet(&self, due: &Due) -> Result<(), Error> {

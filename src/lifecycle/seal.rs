@@ -3,6 +3,8 @@
 //! A seal only narrows the race with writers: some writes land after it, and any admin can remove
 //! it. The recheck before the delete carries the safety.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -12,6 +14,8 @@ use crate::marker::{PROBE_PREFIX, SEAL_ID, SEAL_KEY};
 
 const REFUSAL: &str = "This database has expired, and Timebox has sealed it against writes.";
 const ATTEMPTS: usize = 3;
+/// In milliseconds.
+const PAUSES_BEFORE_LOOKS: [u64; 4] = [0, 100, 400, 1500];
 /// More conflicting revisions of the seal than replication could plausibly leave.
 const MOST_CONFLICTS: usize = 16;
 
@@ -21,6 +25,8 @@ pub struct Seal {
     pub is_proven: bool,
     /// By how much the seal and its probes raised the database's count of documents.
     pub new_documents: u64,
+    /// Whether some copy of a shard accepted a probe.
+    pub let_probe_in: bool,
 }
 
 /// The server's answer to one document.
@@ -53,8 +59,7 @@ pub async fn seal(db: &Database, partitioned: bool) -> Result<Seal, Error> {
         security.0.insert(SEAL_KEY.into(), true.into());
         db.set_security(&security).await?;
     }
-    let keeps_key = db.security().await?.0.contains_key(SEAL_KEY);
-    let validator = if keeps_key {
+    let validator = if keeps_key(db).await? {
         validator_on_key()
     } else {
         validator_on_name(db)
@@ -77,6 +82,7 @@ pub async fn seal(db: &Database, partitioned: bool) -> Result<Seal, Error> {
         }
         let answers = probe_every_shard(db, partitioned).await?;
         seal.new_documents += answers.iter().map(Written::new_documents).sum::<u64>();
+        seal.let_probe_in |= answers.iter().any(|answer| answer.rev.is_some());
         seal.is_proven = answers
             .iter()
             .all(|answer| answer.reason.as_deref() == Some(REFUSAL));
@@ -85,6 +91,18 @@ pub async fn seal(db: &Database, partitioned: bool) -> Result<Seal, Error> {
         }
     }
     Ok(seal)
+}
+
+/// A cluster answers a write once most copies have it, and the next read may ask another. So one
+/// look does not show that the server drops the key.
+async fn keeps_key(db: &Database) -> Result<bool, Error> {
+    for pause in PAUSES_BEFORE_LOOKS {
+        tokio::time::sleep(Duration::from_millis(pause)).await;
+        if db.security().await?.0.contains_key(SEAL_KEY) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Does nothing to a box that is not sealed. Says whether there was a seal.

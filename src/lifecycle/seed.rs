@@ -5,7 +5,7 @@ use super::owned::OwnedBox;
 use super::provision::{claim, secure};
 use super::{Error, Inheritance};
 use crate::couch::Database;
-use crate::marker::Marker;
+use crate::marker::{Marker, Pin, PinRecord};
 use crate::plan::{BoxState, DesignSource, Policy, Timing};
 
 /// A box of the collection that is filled from outside it.
@@ -27,6 +27,9 @@ impl SeededBox {
         };
         let mut owned = OwnedBox { db, marker };
         owned.update(change).await?;
+        if owned.marker.pin == Some(Pin::Cli) {
+            owned.db.set_pin_record(&PinRecord::PINNED).await?;
+        }
         Ok(Self(owned))
     }
 

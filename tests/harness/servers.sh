@@ -103,7 +103,7 @@ start_node() {
   local dir=$1 peer
   start epmd
   ERL_EPMD_ADDRESS=127.0.0.1 ERL_EPMD_PORT=$(port "$state/epmd" epmd) launch_couchdb "$dir" \
-    $'[couchdb]\nuuid = 5f0c1d7e9b3a4c62a8d4e6f1b2c39a70\n[cluster]\nn = 3\nreconnect_interval_sec = 1' \
+    $'[couchdb]\nuuid = 5f0c1d7e9b3a4c62a8d4e6f1b2c39a70\n[cluster]\nn = 3\nreconnect_interval_sec = 1\n[mem3]\nsync_delay = 500' \
     "-name ${dir##*/}@127.0.0.1"
   for peer in node-1 node-2 node-3; do
     curl --silent --noproxy '*' --output /dev/null --user "$couch_user:$couch_password" \

@@ -19,7 +19,7 @@ pub(super) async fn restore(
     let (db, Some(newest)) = (&target.db, archives.last()) else {
         return Ok(None);
     };
-    let changed = if target.locals_done {
+    let changed = if target.earlier.locals_done {
         locals::first_missing(newest.local_documents(), db).await?
     } else {
         let left = write(archives, db).await?;

@@ -6,7 +6,7 @@ use super::super::seal::unseal;
 use super::{Done, Error};
 use crate::archive::{self, Listing, locals};
 use crate::couch::{CreateOptions, Database, DatabaseInfo};
-use crate::marker::{Marker, Owner, Pin, RestoreRecord};
+use crate::marker::{Marker, Owner, Pin, PinRecord, RestoreRecord};
 use crate::progress::Progress;
 
 /// A database with more documents than this holds some that are not Timebox's own.
@@ -29,9 +29,8 @@ pub(super) struct Claim {
 /// A database whose marker says that this restore is under way.
 pub(super) struct Target {
     pub db: Database,
-    pub parts_done: u64,
-    pub locals_done: bool,
-    pub security_done: bool,
+    /// How far earlier runs had come.
+    pub earlier: RestoreRecord,
     marker_id: String,
 }
 
@@ -50,7 +49,17 @@ impl Claim {
         let marker = db.marker().await?;
         let present_owner = marker.as_ref().and_then(|marker| marker.owner.clone());
         let is_owned = self.owner.is_some() && present_owner == self.owner;
-        let record = marker.as_ref().and_then(|marker| self.carry_on(marker));
+        let start = RestoreRecord {
+            archives: self.sources.clone(),
+            ..RestoreRecord::default()
+        };
+        let record = match &marker {
+            // An operator that was adopting the empty database may have replaced the first marker.
+            Some(Marker { restore: None, .. }) => {
+                (db.pin_record().await?.restoring == self.sources).then(|| start.clone())
+            }
+            marker => marker.as_ref().and_then(|marker| self.carry_on(marker)),
+        };
         // A collection may have adopted a box that was restored without an owner.
         if let Some(other) =
             present_owner.filter(|_| !is_owned && (self.owner.is_some() || record.is_none()))
@@ -70,9 +79,7 @@ impl Claim {
                 true => Err(Done::AlreadyRestored),
                 false => Ok(Target {
                     db: db.background(),
-                    parts_done: record.parts_done,
-                    locals_done: record.locals_done,
-                    security_done: record.security_done,
+                    earlier: record,
                     marker_id: marker.id.clone(),
                 }),
             });
@@ -108,12 +115,16 @@ impl Claim {
             };
             return refuse(format!("{is} partitioned, and the archived database {was}"));
         }
+        if self.pin == Pin::Cli {
+            let record = PinRecord {
+                pinned: true,
+                restoring: self.sources,
+            };
+            db.set_pin_record(&record).await?;
+        }
         let fresh = Marker {
             pin: Some(self.pin),
-            restore: Some(RestoreRecord {
-                archives: self.sources,
-                ..RestoreRecord::default()
-            }),
+            restore: Some(start.clone()),
             ..Marker::fresh(self.owner)
         };
         // Unsealed first: a later run finds the new marker, which knows of no seal.
@@ -121,9 +132,7 @@ impl Claim {
         db.set_marker(&fresh).await?;
         Ok(Ok(Target {
             db: db.background(),
-            parts_done: 0,
-            locals_done: false,
-            security_done: false,
+            earlier: start,
             marker_id: fresh.id,
         }))
     }
@@ -207,12 +216,18 @@ pub async fn pin_existing(db: &Database, owner: &Owner, pin: Pin) -> Result<bool
 pub async fn release(db: &Database) -> Result<(Option<Pin>, bool), Error> {
     existing(db).await?;
     let was_sealed = unseal(db).await?;
-    let Some(mut marker) = db.marker().await? else {
-        return Ok((None, was_sealed));
-    };
-    let pin = marker.pin.take();
-    if pin.is_some() {
+    let recorded = db.pin_record().await?.pinned.then_some(Pin::Cli);
+    let mut marker = db.marker().await?;
+    let marked = marker.as_mut().and_then(|marker| marker.pin.take());
+    let pin = recorded.clone().or(marked);
+    if let (Some(_), Some(mut marker)) = (&pin, marker) {
+        // A grace period may have run behind a pin that the marker had lost.
+        marker.retirement = marker.retirement.called_off();
         db.set_marker(&marker).await?;
+    }
+    // A write, since a deletion would have no revision to outvote a stale copy with.
+    if recorded.is_some() {
+        db.set_pin_record(&PinRecord::default()).await?;
     }
     Ok((pin, was_sealed))
 }
@@ -226,7 +241,10 @@ async fn keep(db: &Database, marker: &Marker, owner: Option<Owner>, pin: Pin) ->
     if marker.pin != Some(Pin::Cli) {
         pinned.pin = Some(pin.clone());
     }
-    // A person's pin is nowhere else, and an earlier try may have left it on too few copies.
+    if pin == Pin::Cli {
+        db.set_pin_record(&PinRecord::PINNED).await?;
+    }
+    // A person's pin is only in the box, and an earlier try may have left it on too few copies.
     if pinned != *marker || pin == Pin::Cli {
         db.set_marker(&pinned).await?;
     }

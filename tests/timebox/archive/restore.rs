@@ -139,7 +139,8 @@ async fn an_interrupted_restore_does_not_redo_finished_parts() {
         &site.restore_as("copy").run().await.success().stdout,
         "already restored",
     );
-    let only_pins = |call: &Logged| call.method == "GET" || call.path == "/copy/_local/timebox";
+    let only_pins =
+        |call: &Logged| call.method == "GET" || call.path.starts_with("/copy/_local/timebox");
     assert!(site.proxy.log().iter().all(only_pins));
 }
 

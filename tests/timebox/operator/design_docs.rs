@@ -306,19 +306,20 @@ async fn queries_keep_answering_while_a_changed_index_is_built() {
             .len();
 
         let slow = "(function () { var end = Date.now() + 120; while (Date.now() < end); return 'new'; })()";
+        let swap = format!("/{CURRENT}/_design/app");
+        let swap = Pause::before(&rig.proxy, move |call| call.is("PUT", &swap));
         set_files(&rig, &[("app.json", view(slow).to_string())]).await;
         rig.reason("orders", "DesignDocsApplied", "BuildingIndexes")
             .await;
         // Without waiting for any index, every answer is whole: first the old one, then the new.
-        let mut keys = Vec::new();
         let ask = async || {
             let answer = rig.couch.get(&format!("{query}?update=false")).await;
             assert_eq!(answer["rows"].as_array().unwrap().len(), total);
-            keys.push(answer["rows"][0]["key"].clone());
-            keys.last().cloned()
+            answer["rows"][0]["key"].clone()
         };
-        until("the swap", ask, |key| *key == Some(json!("new"))).await;
-        assert_eq!(keys[0], "old");
+        assert_eq!(ask().await, "old");
+        let asking = until("the swap", ask, |key| key == "new");
+        tokio::join!(asking, swap.run(async {}));
         rig.reason("orders", "DesignDocsApplied", "Applied").await;
         let left = rig.couch.get(&format!("{CURRENT}/_design_docs")).await;
         assert_eq!(left["rows"].as_array().unwrap().len(), 1, "{left}");

@@ -132,15 +132,21 @@ async fn a_month_restored_from_the_command_line_stays_until_it_is_released() {
     rig.phase("orders", OLD, "Archived").await;
 }
 
+/// Unpaused, the operator could seal the new database before its first write.
+async fn recreate_while_paused(rig: &Rig) {
+    rig.edit("orders", json!({"retention": {"paused": true}}))
+        .await;
+    rig.reason("orders", "RetentionHealthy", "Paused").await;
+    rig.couch.create_database(OLD).await;
+    let late = json!({"arrived": "after the deletion"});
+    rig.couch.put(&format!("{OLD}/late"), &late).await;
+}
+
 #[tokio::test]
 async fn a_month_that_an_application_recreated_comes_back_merged() {
     let (rig, original) = with_a_deleted_box().await;
-    rig.couch.create_database(OLD).await;
-    rig.couch
-        .put(
-            &format!("{OLD}/late"),
-            &json!({"arrived": "after the deletion"}),
-        )
+    recreate_while_paused(&rig).await;
+    rig.edit("orders", json!({"retention": {"paused": false}}))
         .await;
     until(
         "two archives and their receipts",
@@ -211,11 +217,7 @@ async fn a_restore_that_cannot_go_ahead_says_why_and_changes_nothing() {
 #[tokio::test]
 async fn a_recreated_month_that_still_exists_is_not_passed_off_as_the_archived_one() {
     let (rig, _) = with_a_deleted_box().await;
-    rig.edit("orders", json!({"retention": {"paused": true}}))
-        .await;
-    rig.reason("orders", "RetentionHealthy", "Paused").await;
-    rig.couch.create_database(OLD).await;
-    assert!(rig.accepts_writes(OLD).await);
+    recreate_while_paused(&rig).await;
     rig.phase("orders", OLD, "Expired").await;
 
     rig.restore("back", json!({"database": OLD})).await;
@@ -242,7 +244,7 @@ async fn a_restore_that_was_abandoned_and_archived_half_done_can_still_be_finish
     rig.restore("back", json!({"database": OLD})).await;
     failure(&rig, "PermissionDenied").await;
     rig.namespace.delete(RESTORE, "back").await;
-    rig.phase("orders", OLD, "Expired").await;
+    rig.phase("orders", OLD, "Archiving").await;
     refuse("DELETE", OLD);
     until(
         "a second manifest",

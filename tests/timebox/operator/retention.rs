@@ -193,8 +193,12 @@ async fn a_sealed_box_that_stops_being_expired_is_unsealed_with_its_security_int
             &rig.phase("orders", "orders_2025_01", "Expired").await,
             "unless it is written to",
         );
+        rig.proxy.take_log();
         rig.advance(TimeDelta::hours(2));
+        // The phase begins just before the seal, and the archive's first read comes after it.
         rig.phase("orders", "orders_2025_01", "Archiving").await;
+        let reads = async || rig.proxy.count("GET", "/_local_docs");
+        until("the archive to begin", reads, |&count| count > 0).await;
         assert!(!rig.accepts_writes("orders_2025_01").await);
 
         rig.edit("orders", json!({"retention": reprieve})).await;

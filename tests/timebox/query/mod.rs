@@ -22,7 +22,7 @@ impl Boxes {
 
     /// `name` may end with the query that creates the database.
     async fn fill(&self, name: &str, design: &[Value], docs: &[Value]) {
-        self.couch.put(name, &json!({})).await;
+        self.couch.create(name).await;
         let name = name.split('?').next().unwrap();
         let all = json!({"docs": ([design, docs].concat())});
         let rows = self.couch.post(&format!("{name}/_bulk_docs"), &all).await;

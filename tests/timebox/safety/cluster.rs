@@ -1,12 +1,16 @@
 //! Three real nodes, of which one is away, behind or empty.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
+use chrono::TimeDelta;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use timebox::lifecycle::restore::{pin_existing, release};
-use timebox::marker::Pin;
+use timebox::marker::{PROBE_PREFIX, Pin};
 
-use super::driver::{Driver, Step};
+use super::driver::{Case, Driver, Step};
 use crate::rig::*;
 use crate::support::*;
 
@@ -36,7 +40,7 @@ async fn assert_retires_whole(rig: &Rig, whole: &Dump) {
 }
 
 async fn write_local(couch: &CouchServer) {
-    let path = format!("{BOX}/_local/settings");
+    let path = format!("{BOX}/_local/settings?w=3");
     couch.put(&path, &json!({"theme": "dark"})).await;
 }
 
@@ -48,28 +52,35 @@ async fn only_shard(couch: &CouchServer, database: &str) -> String {
     encode(&format!("shards/00000000-ffffffff/{database}{suffix}"))
 }
 
-/// Internal replication would mend a copy within seconds.
-async fn set_sync_delay(cluster: &CouchCluster, milliseconds: &str) {
-    for node in &cluster.nodes {
-        for key in ["sync_frequency", "sync_delay"] {
-            node.set_config("mem3", key, milliseconds).await;
-        }
-    }
-}
-
-/// Writes past the seal, to the copies on `nodes` alone.
-async fn write_copies(nodes: &[CouchServer], database: &str, batch: &Value) {
-    let copy = only_shard(&nodes[0], database).await;
-    for node in nodes {
+/// Writes past the seal to the other two copies, and keeps the first from catching up.
+async fn write_past_the_first_copy(cluster: &CouchCluster, database: &str, document: &Value) {
+    cluster.set_internal_replication(false).await;
+    let copy = only_shard(&cluster.nodes[0], database).await;
+    let batch = json!({"new_edits": false, "docs": [document]});
+    for node in &cluster.nodes[1..] {
         let path = format!("_node/_local/{copy}/_security");
         let sealed = node.get(&path).await;
         node.put(&path, &json!({})).await;
         let refused = node
-            .post(&format!("_node/_local/{copy}/_bulk_docs"), batch)
+            .post(&format!("_node/_local/{copy}/_bulk_docs"), &batch)
             .await;
         assert_eq!(refused, json!([]));
         node.put(&path, &sealed).await;
     }
+}
+
+/// The cluster, and a driver that talks to its first node.
+async fn lease() -> (CouchCluster, Driver) {
+    let (cluster, bucket) = tokio::join!(CouchCluster::lease(), Bucket::create());
+    let driver = Driver::on(&cluster.nodes[0], &bucket, Duration::from_secs(120)).await;
+    (cluster, driver)
+}
+
+async fn due_box(driver: &Driver) -> Case<'_> {
+    let case = driver.case();
+    case.seed("q=1").await;
+    case.pass().await.unwrap();
+    case
 }
 
 /// The archive's objects are listed a third time after the recheck's slow steps.
@@ -132,44 +143,43 @@ async fn nothing_is_lost_through_a_node_that_returns_empty() {
 
 #[tokio::test]
 async fn a_copy_that_lacks_one_update_holds_up_the_delete_though_the_counts_agree() {
-    let cluster = CouchCluster::lease().await;
-    set_sync_delay(&cluster, "3600000").await;
-    let behind = &cluster.nodes[0];
-    let mut rig = Rig::on(behind.clone(), "2025-06-15").await;
-    behind.put(&format!("{BOX}?q=1"), &json!({})).await;
-    let batch = |document| json!({"new_edits": false, "docs": [document]});
-    let bulk = format!("{BOX}/_bulk_docs?w=3");
-    behind
-        .post(&bulk, &batch(json!({"_id": "a", "_rev": "1-a"})))
+    let (cluster, driver) = lease().await;
+    let case = due_box(&driver).await;
+    let update =
+        json!({"_id": "p:plain", "_rev": "2-b", "_revisions": {"start": 2, "ids": ["b", "a"]}});
+    let write_two_copies = write_past_the_first_copy(&cluster, &case.expired, &update);
+    let outcome = case
+        .retire_around(|step| step.is("PUT", ".json"), write_two_copies)
         .await;
+    let error = outcome.unwrap_err().to_string();
+    assert!(error.contains("in its documents"), "{error}");
+    assert!(case.is_live().await);
 
-    // The update reaches two copies while the box is being archived from the third.
-    let pause = Pause::before(&rig.store, |call| call.is("PUT", ".json"));
-    rig.retiring("orders", json!({"keep": 1})).await;
-    rig.start();
-    let update = batch(json!({"_id": "a", "_revisions": {"start": 2, "ids": ["b", "a"]}}));
-    pause
-        .run(write_copies(&cluster.nodes[1..], BOX, &update))
+    cluster.set_internal_replication(true).await;
+    case.finish_retiring().await;
+    assert!(case.assert_archived().await.holds(&update));
+}
+
+#[tokio::test]
+async fn a_probe_that_only_some_copies_accept_is_waited_for_and_costs_no_grace_period() {
+    let (cluster, driver) = lease().await;
+    let case = due_box(&driver).await;
+    let probe = json!({"_id": format!("{PROBE_PREFIX}x"), "_rev": "1-a", "_deleted": true});
+    let write_two_copies = write_past_the_first_copy(&cluster, &case.expired, &probe);
+    let outcome = case
+        .retire_around(|step| step.is("POST", "/_bulk_docs"), write_two_copies)
         .await;
-    assert_waits(&rig, "in its documents").await;
-
-    set_sync_delay(&cluster, "500").await;
-    rig.event("Deleted", BOX).await;
-    let leaves = rig.archived(BOX).await.leaves;
-    assert_eq!(
-        Vec::from_iter(leaves.into_keys()),
-        [("a".into(), "2-b".into())]
-    );
+    assert_eq!(outcome.unwrap_err().reason(), "CopiesDisagree");
+    assert_eq!(driver.bucket.list("archives/data/").await, [""; 0]);
+    let marker = format!("{}/_local/timebox", case.expired);
+    assert!(driver.couch.get(&marker).await["retirement"]["quiet"].is_object());
 }
 
 #[tokio::test]
 async fn a_local_document_that_one_copy_misses_during_the_recheck_holds_up_the_delete() {
-    let (cluster, bucket) = tokio::join!(CouchCluster::lease(), Bucket::create());
+    let (cluster, driver) = lease().await;
     let [first, others @ ..] = &cluster.nodes;
-    let driver = Driver::on(first, &bucket, Duration::from_secs(60)).await;
-    let case = driver.case();
-    case.seed("q=1").await;
-    case.pass().await.unwrap();
+    let case = due_box(&driver).await;
     let write_two_copies = async {
         let copy = only_shard(first, &case.expired).await;
         for node in others {
@@ -186,21 +196,13 @@ async fn a_local_document_that_one_copy_misses_during_the_recheck_holds_up_the_d
 
 #[tokio::test]
 async fn a_document_that_only_other_copies_take_during_the_recheck_stops_the_delete() {
-    let (cluster, bucket) = tokio::join!(CouchCluster::lease(), Bucket::create());
-    let [first, others @ ..] = &cluster.nodes;
-    let driver = Driver::on(first, &bucket, Duration::from_secs(60)).await;
-    let case = driver.case();
-    case.seed("q=1").await;
-    case.pass().await.unwrap();
-    let late = json!({"new_edits": false, "docs": [{"_id": "late", "_rev": "1-a"}]});
-    let write_two_copies = async {
-        set_sync_delay(&cluster, "3600000").await;
-        write_copies(others, &case.expired, &late).await;
-    };
+    let (cluster, driver) = lease().await;
+    let case = due_box(&driver).await;
+    let late = json!({"_id": "late", "_rev": "1-a"});
+    let write_two_copies = write_past_the_first_copy(&cluster, &case.expired, &late);
     let outcome = case
         .retire_around(follows_the_slow_checks, write_two_copies)
         .await;
-    set_sync_delay(&cluster, "500").await;
     let error = outcome.unwrap_err().to_string();
     assert!(error.contains("written to its copy on"), "{error}");
     assert!(case.is_live().await);
@@ -208,12 +210,9 @@ async fn a_document_that_only_other_copies_take_during_the_recheck_stops_the_del
 
 #[tokio::test]
 async fn a_pin_outlasts_the_return_of_a_node_that_missed_it_and_needs_a_majority() {
-    let (cluster, bucket) = tokio::join!(CouchCluster::lease(), Bucket::create());
-    let [first, second, away] = &cluster.nodes;
-    let driver = Driver::on(first, &bucket, Duration::from_secs(60)).await;
-    let case = driver.case();
-    case.seed("q=1").await;
-    case.pass().await.unwrap();
+    let (cluster, driver) = lease().await;
+    let [_, second, away] = &cluster.nodes;
+    let case = due_box(&driver).await;
     let db = driver.client.database(&case.expired);
     let pin = || pin_existing(&db, &case.policy.owner, Pin::Cli);
     away.stop().await;
@@ -270,16 +269,50 @@ async fn where_the_nodes_are_hidden_one_document_fewer_than_was_seen_holds_up_th
 }
 
 #[tokio::test]
+async fn where_the_nodes_are_hidden_a_probe_that_got_in_has_time_to_spread_before_the_archive() {
+    const GRACE_PERIOD: Duration = Duration::from_secs(2);
+    let driver = Driver::start().await;
+    let mut case = driver.case();
+    case.seed("q=1").await;
+    case.make_due().await;
+    case.policy.retention.as_mut().unwrap().grace_period =
+        TimeDelta::from_std(GRACE_PERIOD).unwrap();
+    let (couch, security) = (driver.couch.clone(), format!("{}/_security", case.expired));
+    let times = Arc::new(Mutex::new(Vec::new()));
+    let noted = times.clone();
+    case.intercept(move |step, call| {
+        let is_first_probe = step.is("POST", "/_bulk_docs") && step.repeat == 0;
+        if is_first_probe || step.is("PUT", ".zst") {
+            noted.lock().push(Instant::now());
+        }
+        let (couch, security) = (couch.clone(), security.clone());
+        async move {
+            if step.is("GET", "/_membership") {
+                return Reply::couch_error(403, "forbidden", "not for this role");
+            } else if !is_first_probe {
+                return call.forward().await;
+            }
+            let sealed = couch.get(&security).await;
+            couch.put(&security, &json!({})).await;
+            let reply = call.forward().await;
+            couch.put(&security, &sealed).await;
+            reply
+        }
+    });
+    case.retire().await.unwrap();
+    let times = times.lock();
+    assert!(times[1] - times[0] >= GRACE_PERIOD);
+}
+
+#[tokio::test]
 async fn a_stray_refusal_does_not_switch_off_the_comparison_of_copies() {
     let driver = Driver::start().await;
-    let case = driver.case();
-    case.seed("q=1").await;
-    case.pass().await.unwrap();
+    let case = due_box(&driver).await;
     // The first look comes before the seal, and the second in the recheck.
-    let looks = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    let looks = AtomicUsize::new(0);
     case.intercept(move |step, call| {
         let is_look = step.is("GET", "/_membership");
-        let look = is_look.then(|| looks.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
+        let look = is_look.then(|| looks.fetch_add(1, Relaxed));
         async move {
             match look {
                 Some(1) => Reply::couch_error(403, "forbidden", "only this once"),

@@ -301,7 +301,8 @@ impl Case<'_> {
         }
     }
 
+    /// By the list, since the database itself can answer 200 or 500 just after its deletion.
     pub async fn is_live(&self) -> bool {
-        self.driver.couch.try_get(&self.expired).await.is_some()
+        self.driver.couch.has_database(&self.expired).await
     }
 }

@@ -202,6 +202,11 @@ async fn every_request_may_fail_once_in_each_way_that_is_retried() {
             "{}: {outcome:?}",
             case.prefix
         );
+        let patient = Driver::on(&shared.couch, &shared.bucket, Duration::from_secs(60)).await;
+        let case = Case {
+            driver: &patient,
+            ..case
+        };
         stage.finish(&case, &steps).await;
     };
     join_all(itertools::iproduct!(all_stages(&shared).await, hiccups).map(run)).await;

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use timebox::lifecycle::restore::{pin_existing, release};
+use timebox::marker::Pin;
 use timebox::plan::RetireAction;
 
 use super::driver::{Case, Driver, Step};
@@ -72,7 +74,7 @@ impl Write {
             ),
             Recreation => {
                 couch.delete_database(name).await;
-                couch.put(&format!("{name}?q=1"), &json!({})).await;
+                couch.create(&format!("{name}?q=1")).await;
                 couch.post(name, &self.document()).await;
                 return;
             }
@@ -95,11 +97,8 @@ impl Write {
 
 /// The requests to CouchDB, up to the DELETE. A write before one to the store is a write before
 /// the next of these.
-async fn couch_steps(case: Case<'_>) -> Vec<Step> {
-    Stage::Retirement.set_up(&case).await;
-    let steps = case.record();
-    case.retire().await.unwrap();
-    let steps = steps.lock().clone();
+async fn couch_steps(mut case: Case<'_>) -> Vec<Step> {
+    let steps = Stage::Retirement.sample(&mut case).await;
     let delete = steps.iter().position(|step| step.is("DELETE", "")).unwrap();
     assert!(steps[delete - 1].is("GET", "/_changes"), "{steps:#?}");
     steps.into_iter().filter(|step| !step.is_store).collect()
@@ -143,12 +142,13 @@ async fn a_write_at_any_point_of_a_retirement_is_archived_or_stops_the_delete() 
     driver.each(cases, run).await;
 }
 
+fn without_archive(mut case: Case<'_>) -> Case<'_> {
+    case.policy.retention.as_mut().unwrap().action = RetireAction::DeleteWithoutArchive;
+    case
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn without_an_archive_a_write_at_any_point_stops_the_delete() {
-    fn without_archive(mut case: Case<'_>) -> Case<'_> {
-        case.policy.retention.as_mut().unwrap().action = RetireAction::DeleteWithoutArchive;
-        case
-    }
     let driver = Driver::start().await;
     let mut steps = couch_steps(without_archive(driver.case())).await;
     steps.pop();
@@ -192,25 +192,74 @@ async fn a_last_answer_that_was_long_on_its_way_is_not_trusted() {
     Document.assert_archived(&case).await;
 }
 
-#[tokio::test]
-async fn a_pin_is_seen_up_to_the_last_read_of_the_marker() {
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pin_at_any_point_up_to_the_last_read_of_the_marker_keeps_the_box_until_its_release() {
     let driver = Driver::start().await;
-    let steps = couch_steps(driver.case()).await;
-    let last_read = steps
-        .into_iter()
-        .rfind(|step| step.is("GET", "/_local/timebox"));
-    let case = driver.case();
-    Stage::Retirement.set_up(&case).await;
-    let pin = async {
-        let path = format!("{}/_local/timebox", case.expired);
-        let mut marker = driver.couch.get(&path).await;
-        marker["pin"] = json!({"by": "cli"});
-        driver.couch.put(&path, &marker).await;
+    let mut steps = couch_steps(without_archive(driver.case())).await;
+    let is_read = |step: &Step| step.is("GET", "/_local/timebox");
+    steps.truncate(steps.iter().rposition(is_read).unwrap() + 1);
+    // Just before one of these, the pin lands in a marker that is about to be replaced.
+    assert!(steps.iter().any(|step| step.is("PUT", "/_local/timebox")));
+    let run = async |case: Case<'_>, point: &Step| {
+        let (case, point) = (without_archive(case), point.clone());
+        Stage::Retirement.set_up(&case).await;
+        let person = Driver::on(&driver.couch, &driver.bucket, Duration::from_secs(60)).await;
+        let db = person.client.database(&case.expired);
+        let pin = async {
+            let pinned = pin_existing(&db, &case.policy.owner, Pin::Cli).await;
+            assert!(pinned.unwrap());
+        };
+        let outcome = case.retire_around(move |step| *step == point, pin).await;
+        assert!(outcome.is_err() && case.is_live().await, "{}", case.expired);
+
+        driver.couch.post(&case.expired, &json!({})).await;
+        case.pass().await.unwrap();
+        assert_eq!(db.marker().await.unwrap().unwrap().pin, Some(Pin::Cli));
+        assert_eq!(release(&db).await.unwrap(), (Some(Pin::Cli), false));
+        case.finish_retiring().await;
+        case.clear().await;
     };
-    let outcome = case
-        .retire_around(move |step| Some(step) == last_read.as_ref(), pin)
-        .await;
-    assert!(outcome.is_err() && case.is_live().await);
+    driver.each(steps, run).await;
+}
+
+#[tokio::test]
+async fn a_pin_that_the_marker_loses_stops_the_seal_and_its_release_starts_a_new_grace_period() {
+    let driver = Driver::start().await;
+    let case = driver.case();
+    let db = driver.client.database(&case.expired);
+    let lose_a_pin = async || {
+        assert!(
+            pin_existing(&db, &case.policy.owner, Pin::Cli)
+                .await
+                .unwrap()
+        );
+        case.make_due().await;
+    };
+    Stage::Retirement.set_up(&case).await;
+    lose_a_pin().await;
+    let steps = case.record();
+    case.retire().await.unwrap_err();
+    assert!(!steps.lock().iter().any(|step| step.is("PUT", "/_security")));
+
+    lose_a_pin().await;
+    assert_eq!(release(&db).await.unwrap(), (Some(Pin::Cli), false));
+    assert_eq!(db.marker().await.unwrap().unwrap().retirement.quiet, None);
+}
+
+#[tokio::test]
+async fn a_restore_whose_marker_is_replaced_by_an_adoption_is_finished_by_the_next_run() {
+    let driver = Driver::start().await;
+    let restore = Stage::restore_of(driver.case()).await;
+    let (case, pause) = (driver.case(), Arc::new(Pause::default()));
+    let in_hook = pause.clone();
+    case.intercept(move |step, call| {
+        in_hook
+            .clone()
+            .forward(step.is("POST", "/_bulk_docs"), call)
+    });
+    let (outcome, ()) = tokio::join!(restore.attempt(&case), pause.run(case.make_due()));
+    assert!(outcome.unwrap_err().to_string().contains("start again"));
+    restore.finish(&case, &[]).await;
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use super::driver::{Case, Driver, Step};
+use super::stages::security;
 use crate::support::*;
 
 fn is_archiving(step: &Step) -> bool {
@@ -55,6 +56,26 @@ async fn the_seal_holds_on_every_shard_of_a_partitioned_box() {
     };
     case.retire_around(is_archiving, is_proven).await.unwrap();
     case.assert_archived().await;
+}
+
+#[tokio::test]
+async fn a_copy_that_has_yet_to_take_the_seals_key_does_not_make_the_seal_go_by_name() {
+    let driver = Driver::start().await;
+    let case = driver.case();
+    case.seed("q=1").await;
+    case.intercept(|step, call| async move {
+        match step.is("GET", "/_security") && step.repeat == 1 {
+            true => Reply::new(200, security().to_string()),
+            false => call.forward().await,
+        }
+    });
+    let db = driver.client.database(&case.expired);
+    timebox::lifecycle::seal::seal(&db, false).await.unwrap();
+    assert_sealed(&case).await;
+    // As on a replica, which has the design doc and not the key.
+    let path = format!("{}/_security", case.expired);
+    driver.couch.put(&path, &security()).await;
+    driver.couch.post(&case.expired, &json!({})).await;
 }
 
 #[tokio::test]

@@ -45,9 +45,10 @@ impl Case<'_> {
     /// The expired box, as somebody else made it. `options` is the query that creates it.
     pub async fn seed(&self, options: &str) {
         let (couch, name) = (&self.driver.couch, &self.expired);
-        couch.put(&format!("{name}?{options}"), &json!({})).await;
+        couch.create(&format!("{name}?{options}")).await;
         let batch = json!({"new_edits": false, "docs": leaves()});
-        couch.post(&format!("{name}/_bulk_docs"), &batch).await;
+        // On a cluster, a copy that took them late would look like a write in the grace period.
+        couch.post(&format!("{name}/_bulk_docs?w=3"), &batch).await;
         couch.post(name, &local()).await;
         couch.put(&format!("{name}/_security"), &security()).await;
     }
@@ -141,11 +142,26 @@ impl Stage {
     }
 
     /// Every request of a run in which nothing goes wrong.
-    pub async fn steps(&self, case: Case<'_>) -> Vec<Step> {
-        self.set_up(&case).await;
-        let steps = case.record();
-        self.attempt(&case).await.unwrap();
-        let steps = steps.lock().clone();
+    pub async fn sample(&self, case: &mut Case<'_>) -> Vec<Step> {
+        loop {
+            self.set_up(case).await;
+            let steps = case.record();
+            self.attempt(case).await.unwrap();
+            let steps = steps.lock().clone();
+            // Now and then a seal has to be written twice, which other runs would not repeat.
+            let is_second_probe = |step: &Step| step.is("POST", "/_bulk_docs") && step.repeat > 0;
+            if !matches!(self, Self::Retirement) || !steps.iter().any(is_second_probe) {
+                return steps;
+            }
+            let retention = case.policy.retention.take();
+            *case = case.driver.case();
+            case.policy.retention = retention;
+        }
+    }
+
+    /// A sample whose end is checked too.
+    pub async fn steps(&self, mut case: Case<'_>) -> Vec<Step> {
+        let steps = self.sample(&mut case).await;
         self.finish(&case, &steps).await;
         steps
     }

@@ -183,11 +183,16 @@ impl CouchServer {
         self.put(path, &body).await
     }
 
-    /// A busy server can still say "file_exists" for a moment after a deletion.
     pub async fn create_database(&self, name: &str) {
-        let create = async || self.send("PUT", &encode(name), None).await;
-        let (status, reply) = until(&format!("{name} to be free"), create, |it| it.0 != 412).await;
-        assert!(matches!(status, 201 | 202), "PUT {name}: {status} {reply}");
+        self.create(&encode(name)).await;
+    }
+
+    /// A database, with the options in `path`. A busy server can still say "file_exists" for a
+    /// moment after a deletion.
+    pub async fn create(&self, path: &str) {
+        let create = async || self.send("PUT", path, None).await;
+        let (status, reply) = until(&format!("{path} to be free"), create, |it| it.0 != 412).await;
+        assert!(matches!(status, 201 | 202), "PUT {path}: {status} {reply}");
     }
 
     pub async fn delete_database(&self, name: &str) {
@@ -256,11 +261,32 @@ impl CouchCluster {
         let nodes = tokio::join!(attach("node-1"), attach("node-2"), attach("node-3")).into();
         let cluster = Self { nodes };
         cluster.connected().await;
+        let limit = config_path("mem3", "sync_concurrency");
+        let was_halted = cluster.nodes[0].try_get(&limit).await == Some("0".into());
         for node in &cluster.nodes {
             node.reset_config().await;
         }
+        if was_halted {
+            cluster.restart().await;
+        }
         cluster.nodes[0].reset_databases().await;
         cluster
+    }
+
+    /// Without it, copies that differ stay so. A longer `sync_delay` would not do, since a node
+    /// that has just joined replicates regardless.
+    pub async fn set_internal_replication(&self, runs: bool) {
+        for node in &self.nodes {
+            let jobs = if runs { "10" } else { "0" };
+            node.set_config("mem3", "sync_concurrency", jobs).await;
+        }
+        // The setting is read only at the start.
+        self.restart().await;
+    }
+
+    async fn restart(&self) {
+        join_all(self.nodes.iter().map(CouchServer::restart)).await;
+        self.connected().await;
     }
 
     /// Waits until every node sees the other two and they agree on which databases exist.

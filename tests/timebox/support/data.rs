@@ -164,9 +164,9 @@ impl CouchServer {
             .await;
     }
 
-    /// Stores revisions exactly as given, the way a replicator does.
+    /// Stores revisions exactly as given, the way a replicator does, and waits for every copy.
     pub async fn write_leaves(&self, database: &str, leaves: Vec<Value>) {
-        let path = format!("{}/_bulk_docs", encode(database));
+        let path = format!("{}/_bulk_docs?w=3", encode(database));
         let refused = self
             .post(&path, &json!({"new_edits": false, "docs": leaves}))
             .await;
