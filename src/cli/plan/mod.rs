@@ -1,6 +1,6 @@
 mod report;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use chrono::{DateTime, SubsecRound, TimeDelta, Utc};
@@ -83,7 +83,8 @@ pub async fn run(args: Args) -> Result<()> {
         let start = Start::find(&args, group, couch.as_ref(), from).await?;
         reports.push(start.simulate(&args, args.until(group, from)?)?);
     }
-    let result = serde_json::json!({ "accounts": reports });
+    // Not a JSON value, which would take several times the memory of a long timeline.
+    let result = BTreeMap::from([("accounts", &reports)]);
     let printed = args.output.print(&result, || reports.iter().join("\n\n"));
     // A closed pipe ends quietly, and so must not hide a failure.
     let failures = reports.iter().filter_map(|it| it.failure(args.allow_waits));
