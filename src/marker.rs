@@ -101,22 +101,15 @@ pub enum Pin {
     Resource { name: String },
 }
 
-/// The contents of `_local/timebox-pin`, which the operator never writes. The marker has no
+/// The contents of `_local/timebox-pin`, which only a command pins. The marker has no
 /// compare-and-swap, so the operator can replace one that a command has just written.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PinRecord {
     /// Whether a person has pinned the box and not released it.
     pub pinned: bool,
-    /// What a restore that has just begun is from, as in [`RestoreRecord::archives`].
+    /// What an unfinished restore is from, as in [`RestoreRecord::archives`].
     pub restoring: Vec<String>,
-}
-
-impl PinRecord {
-    pub const PINNED: Self = Self {
-        pinned: true,
-        restoring: Vec::new(),
-    };
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,6 +126,15 @@ pub struct RestoreRecord {
     pub security_done: bool,
     /// Whether the box was compared with those archives and found to hold all of them.
     pub complete: bool,
+}
+
+impl RestoreRecord {
+    pub fn starting(archives: Vec<String>) -> Self {
+        Self {
+            archives,
+            ..Self::default()
+        }
+    }
 }
 
 /// What `timebox split` has put into a box.

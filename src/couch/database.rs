@@ -253,8 +253,19 @@ impl Database {
         Ok(self.record(PIN_ID).await?.unwrap_or_default())
     }
 
-    pub async fn set_pin_record(&self, record: &PinRecord) -> Result<(), Error> {
-        self.set_record(PIN_ID, record, record.pinned).await
+    /// Changes it by a write alone: a deletion would have no revision to outvote a stale copy with.
+    /// A pin is written even if it is there, since an earlier try may have left it on too few copies.
+    pub async fn update_pin_record(
+        &self,
+        change: impl FnOnce(&mut PinRecord),
+    ) -> Result<(), Error> {
+        let stored = self.pin_record().await?;
+        let mut record = stored.clone();
+        change(&mut record);
+        if record.pinned || record != stored {
+            self.set_record(PIN_ID, &record, record.pinned).await?;
+        }
+        Ok(())
     }
 
     async fn record<T: DeserializeOwned>(&self, id: &str) -> Result<Option<T>, Error> {

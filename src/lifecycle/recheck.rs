@@ -56,10 +56,14 @@ impl<'a, A: Authority> Retirement<'a, A> {
         if let Some(difference) = kept.difference(&latest) {
             return Err(Error::changed(db, difference));
         }
-        if let Evidence::Archive(verified, store) = &evidence
-            && !verified.objects_exist(store).await?
-        {
-            return Err(Error::changed(db, "an object of its archive is gone"));
+        match &evidence {
+            Evidence::Archive(verified, store) => {
+                if !verified.objects_exist(store).await? {
+                    return Err(Error::changed(db, "an object of its archive is gone"));
+                }
+            }
+            // The snapshot may hold a write that the copy which answered before the seal lacked.
+            Evidence::Unchanged(_) => self.require_quiet(before).await?,
         }
 
         for look in LAST_LOOKS {

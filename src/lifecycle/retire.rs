@@ -219,7 +219,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
         Ok((seal, Instant::now() + grace_period.min(LONGEST_SETTLING)))
     }
 
-    async fn require_quiet(&self, due: &Due) -> Result<(), Error> {
+    pub(super) async fn require_quiet(&self, due: &Due) -> Result<(), Error> {
         match (&due.owned.marker.retirement.quiet, self.db.info().await?) {
             (Some(quiet), Some(info)) if !grace::was_written(self.db, quiet, &info).await? => {
                 Ok(())

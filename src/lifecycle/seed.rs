@@ -5,7 +5,7 @@ use super::owned::OwnedBox;
 use super::provision::{claim, secure};
 use super::{Error, Inheritance};
 use crate::couch::Database;
-use crate::marker::{Marker, Pin, PinRecord};
+use crate::marker::{Marker, Pin};
 use crate::plan::{BoxState, DesignSource, Policy, Timing};
 
 /// A box of the collection that is filled from outside it.
@@ -28,7 +28,10 @@ impl SeededBox {
         let mut owned = OwnedBox { db, marker };
         owned.update(change).await?;
         if owned.marker.pin == Some(Pin::Cli) {
-            owned.db.set_pin_record(&PinRecord::PINNED).await?;
+            owned
+                .db
+                .update_pin_record(|record| record.pinned = true)
+                .await?;
         }
         Ok(Self(owned))
     }

@@ -46,20 +46,10 @@ impl Claim {
         if db.info().await?.is_none() {
             db.create(self.create.unwrap_or_default()).await?;
         }
-        let marker = db.marker().await?;
+        let marker = read_marker(db).await?;
         let present_owner = marker.as_ref().and_then(|marker| marker.owner.clone());
         let is_owned = self.owner.is_some() && present_owner == self.owner;
-        let start = RestoreRecord {
-            archives: self.sources.clone(),
-            ..RestoreRecord::default()
-        };
-        let record = match &marker {
-            // An operator that was adopting the empty database may have replaced the first marker.
-            Some(Marker { restore: None, .. }) => {
-                (db.pin_record().await?.restoring == self.sources).then(|| start.clone())
-            }
-            marker => marker.as_ref().and_then(|marker| self.carry_on(marker)),
-        };
+        let record = marker.as_ref().and_then(|marker| self.carry_on(marker));
         // A collection may have adopted a box that was restored without an owner.
         if let Some(other) =
             present_owner.filter(|_| !is_owned && (self.owner.is_some() || record.is_none()))
@@ -71,7 +61,7 @@ impl Claim {
                 restore: Some(record.clone()),
                 ..marker.clone()
             };
-            if resumed != *marker {
+            if !record.complete {
                 db.set_marker(&resumed).await?;
             }
             keep(db, &resumed, self.owner, self.pin).await?;
@@ -116,12 +106,12 @@ impl Claim {
             return refuse(format!("{is} partitioned, and the archived database {was}"));
         }
         if self.pin == Pin::Cli {
-            let record = PinRecord {
-                pinned: true,
-                restoring: self.sources,
+            let begin = |record: &mut PinRecord| {
+                (record.pinned, record.restoring) = (true, self.sources.clone());
             };
-            db.set_pin_record(&record).await?;
+            db.update_pin_record(begin).await?;
         }
+        let start = RestoreRecord::starting(self.sources);
         let fresh = Marker {
             pin: Some(self.pin),
             restore: Some(start.clone()),
@@ -173,6 +163,8 @@ impl Target {
     }
 
     pub async fn complete(&self) -> Result<(), Error> {
+        // Left there, it would let a box that loses its marker be restored over.
+        (self.db.update_pin_record(|record| record.restoring.clear())).await?;
         self.update(|marker, record| (record.complete, marker.provisioning.complete) = (true, true))
             .await
     }
@@ -198,7 +190,7 @@ impl Target {
 /// Unseals and pins a box of `owner` that still exists, and says whether `db` is one. A box that
 /// has never held a document, or is half restored, is not: it is a target to fill.
 pub async fn pin_existing(db: &Database, owner: &Owner, pin: Pin) -> Result<bool, Error> {
-    let marker = db.marker().await?;
+    let marker = read_marker(db).await?;
     let Some(marker) =
         marker.filter(|marker| marker.owner.as_ref() == Some(owner) && !marker.is_restoring())
     else {
@@ -219,21 +211,17 @@ pub async fn release(db: &Database) -> Result<(Option<Pin>, bool), Error> {
     let recorded = db.pin_record().await?.pinned.then_some(Pin::Cli);
     let mut marker = db.marker().await?;
     let marked = marker.as_mut().and_then(|marker| marker.pin.take());
-    let pin = recorded.clone().or(marked);
+    let pin = recorded.or(marked);
     if let (Some(_), Some(mut marker)) = (&pin, marker) {
         // A grace period may have run behind a pin that the marker had lost.
         marker.retirement = marker.retirement.called_off();
         db.set_marker(&marker).await?;
     }
-    // A write, since a deletion would have no revision to outvote a stale copy with.
-    if recorded.is_some() {
-        db.set_pin_record(&PinRecord::default()).await?;
-    }
+    (db.update_pin_record(|record| *record = PinRecord::default())).await?;
     Ok((pin, was_sealed))
 }
 
-/// The pin goes first, since it is what stops a retirement that is under way. The record of the
-/// seal goes last, so that a crash cannot leave a seal that nobody knows of.
+/// The pin goes before the seal is lifted, since it is what stops a retirement that is under way.
 async fn keep(db: &Database, marker: &Marker, owner: Option<Owner>, pin: Pin) -> Result<(), Error> {
     let mut pinned = marker.clone();
     pinned.owner = pinned.owner.or(owner);
@@ -241,19 +229,33 @@ async fn keep(db: &Database, marker: &Marker, owner: Option<Owner>, pin: Pin) ->
     if marker.pin != Some(Pin::Cli) {
         pinned.pin = Some(pin.clone());
     }
+    // That retirement may yet write its seal, so the operator is left to strike the record of it.
+    pinned.retirement = marker.retirement.called_off();
+    pinned.retirement.sealed = marker.retirement.sealed;
     if pin == Pin::Cli {
-        db.set_pin_record(&PinRecord::PINNED).await?;
+        db.update_pin_record(|record| record.pinned = true).await?;
     }
     // A person's pin is only in the box, and an earlier try may have left it on too few copies.
     if pinned != *marker || pin == Pin::Cli {
         db.set_marker(&pinned).await?;
     }
     unseal(db).await?;
-    if pinned.retirement.has_begun() {
-        pinned.retirement = pinned.retirement.called_off();
-        db.set_marker(&pinned).await?;
-    }
     Ok(())
+}
+
+/// The marker, with the record of an unfinished restore even if an operator that was adopting the
+/// empty database has replaced the marker that held it.
+async fn read_marker(db: &Database) -> Result<Option<Marker>, Error> {
+    let mut marker = db.marker().await?;
+    if let Some(Marker {
+        restore: restore @ None,
+        ..
+    }) = &mut marker
+    {
+        let sources = db.pin_record().await?.restoring;
+        *restore = (!sources.is_empty()).then(|| RestoreRecord::starting(sources));
+    }
+    Ok(marker)
 }
 
 async fn existing(db: &Database) -> Result<DatabaseInfo, Error> {

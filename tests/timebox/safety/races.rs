@@ -1,6 +1,7 @@
 //! An admin gets past the seal and changes the box, before each request of its retirement in turn.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -10,7 +11,7 @@ use timebox::plan::RetireAction;
 
 use super::driver::{Case, Driver, Step};
 use super::stages::{Stage, security};
-use crate::support::Pause;
+use crate::support::{Pause, Reply};
 
 /// Before these last requests to CouchDB, every kind of write is tried. Earlier, they take turns.
 const LAST_STEPS: usize = 10;
@@ -198,6 +199,8 @@ async fn a_pin_at_any_point_up_to_the_last_read_of_the_marker_keeps_the_box_unti
     let mut steps = couch_steps(without_archive(driver.case())).await;
     let is_read = |step: &Step| step.is("GET", "/_local/timebox");
     steps.truncate(steps.iter().rposition(is_read).unwrap() + 1);
+    // These are sent beside a read of the marker, so holding one does not hold that back.
+    steps.retain(|step| !step.is("GET", "/_security"));
     // Just before one of these, the pin lands in a marker that is about to be replaced.
     assert!(steps.iter().any(|step| step.is("PUT", "/_local/timebox")));
     let run = async |case: Case<'_>, point: &Step| {
@@ -259,7 +262,39 @@ async fn a_restore_whose_marker_is_replaced_by_an_adoption_is_finished_by_the_ne
     });
     let (outcome, ()) = tokio::join!(restore.attempt(&case), pause.run(case.make_due()));
     assert!(outcome.unwrap_err().to_string().contains("start again"));
-    restore.finish(&case, &[]).await;
+    let db = driver.client.database(&case.expired);
+    let is_whole = pin_existing(&db, &case.policy.owner, Pin::Cli).await;
+    assert!(!is_whole.unwrap());
+    restore.attempt(&case).await.unwrap();
+    case.assert_seeded().await;
+
+    // Once it is finished, the same loss lets nothing be written over the box.
+    case.make_due().await;
+    let refusal = restore.attempt(&case).await.unwrap_err().to_string();
+    assert!(refusal.contains("is not empty"), "{refusal}");
+}
+
+#[tokio::test]
+async fn without_an_archive_a_write_that_the_answering_copy_lacks_at_first_stops_the_delete() {
+    let driver = Driver::start().await;
+    let case = without_archive(driver.case());
+    Stage::Retirement.set_up(&case).await;
+    let stale = driver.couch.get(&case.expired).await.to_string();
+    driver.couch.post(&case.expired, &json!({})).await;
+    let has_caught_up = AtomicBool::new(false);
+    case.intercept(move |step, call| {
+        let is_behind = !has_caught_up.fetch_or(step.is("PUT", "/_security"), Relaxed);
+        let stale = (is_behind && step.is("GET", "_2025_01")).then(|| stale.clone());
+        async move {
+            match stale {
+                Some(info) => Reply::new(200, info),
+                None => call.forward().await,
+            }
+        }
+    });
+    let error = case.retire().await.unwrap_err().to_string();
+    assert!(error.contains("a document was written"), "{error}");
+    assert!(case.is_live().await);
 }
 
 #[tokio::test]

@@ -77,7 +77,7 @@ impl Case<'_> {
         kept
     }
 
-    async fn assert_seeded(&self) {
+    pub async fn assert_seeded(&self) {
         let (couch, name) = (&self.driver.couch, &self.expired);
         let mut live = Kept::default();
         live.add_live(couch, name).await;
