@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 async fn fill(couch: &CouchServer, name: &str, docs: &[Value]) {
-    couch.put(&format!("{name}?q=1"), &json!({})).await;
+    couch.create(&format!("{name}?q=1")).await;
     couch.write_leaves(name, docs.to_vec()).await;
 }
 

@@ -218,11 +218,7 @@ impl Rig {
     }
 
     pub async fn dump(&self, database: &str) -> Dump {
-        let mut dump = self.couch.dump(database).await.without_timebox_records();
-        // CouchDB writes these itself whenever it gets round to building a view.
-        dump.locals
-            .retain(|id, _| !id.starts_with("_local/purge-mrview-"));
-        dump
+        self.couch.dump(database).await.without_timebox_records()
     }
 
     /// What the bucket holds of a database, as `timebox restore` brings it back.

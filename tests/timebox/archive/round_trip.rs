@@ -97,10 +97,10 @@ async fn generate(couch: &CouchServer, name: &str, seed: u64) {
     let rng = &mut StdRng::seed_from_u64(seed);
     let (path, is_partitioned) = (encode(name), seed.is_multiple_of(2));
     couch
-        .put(
-            &format!("{path}?q={}&partitioned={is_partitioned}", 1 + seed % 3),
-            &json!({}),
-        )
+        .create(&format!(
+            "{path}?q={}&partitioned={is_partitioned}",
+            1 + seed % 3
+        ))
         .await;
     couch
         .put(&format!("{path}/_revs_limit"), &json!(1500))

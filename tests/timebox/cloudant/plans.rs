@@ -217,6 +217,10 @@ async fn a_changed_index_is_built_ahead_with_what_the_role_allows() {
     }
     rig.start();
     publish(&rig, 1).await;
+    // A pass that counted the boxes while they were empty would see no need to build ahead.
+    for name in ["global", "partitioned"] {
+        rig.passes(name, 2).await;
+    }
     publish(&rig, 2).await;
     assert!(rig.proxy.count("GET", "/_view/") > rig.proxy.count("GET", "/_partition/"));
     assert!(rig.proxy.count("GET", "/_partition/") > 0);

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use chrono::TimeDelta;
 use serde_json::json;
 
@@ -133,4 +135,24 @@ async fn a_box_inside_min_keep_never_goes_and_one_chosen_early_is_spared_if_room
         "orders_2025_07",
     ])
     .await;
+}
+
+#[tokio::test]
+async fn a_retirement_that_the_budget_asked_for_does_not_outlast_that_reason() {
+    let mut rig = Rig::at("2025-06-15").await;
+    for name in ["orders_2025_04", "orders_2025_06"] {
+        rig.seed(name).await;
+    }
+    set_budget(&rig, 2).await;
+    rig.retiring("orders", json!({"keep": 12, "minKeep": 1}))
+        .await;
+    // The early retirement is held for good, so only one that replaces it can delete.
+    let early = Pause::before(&rig.proxy, |call| call.is("GET", "/_membership"));
+    rig.settings.request_timeout = Duration::from_secs(3600);
+    rig.start();
+    let expire = async {
+        rig.edit("orders", json!({"retention": {"keep": 1}})).await;
+        rig.event("Deleted", "orders_2025_04").await;
+    };
+    early.run(expire).await;
 }

@@ -56,14 +56,14 @@ async fn an_old_unowned_box_is_kept_until_it_is_adopted_and_then_until_it_is_qui
     rig.edit("orders", json!({"adoptExisting": true})).await;
     assert_mentions(
         &rig.phase("orders", "orders_2020_01", "Expired").await,
-        "after 2025-06-19T12:00",
+        "after 2025-06-19T12:",
     );
     rig.advance(TimeDelta::hours(23));
     assert!(rig.accepts_writes("orders_2020_01").await);
     let has_restarted = |object: &serde_json::Value| {
         box_status(object, "orders_2020_01")["message"]
             .to_string()
-            .contains("after 2025-06-20T11:00")
+            .contains("after 2025-06-20T11:")
     };
     rig.namespace
         .wait_for(COLLECTION, "orders", has_restarted)

@@ -28,7 +28,7 @@ impl Source {
 
     async fn created(path: &str) -> Self {
         let couch = CouchServer::lease().await;
-        couch.put(path, &json!({})).await;
+        couch.create(path).await;
         Self {
             file: CollectionFile::orders(json!({}), 500),
             proxy: Proxy::start(&couch.url).await,

@@ -8,7 +8,9 @@ use crate::support::*;
 #[tokio::test]
 async fn a_running_operator_takes_the_boxes_on_and_retires_one_only_when_it_is_released() {
     let mut rig = Rig::at(&Utc::now().to_rfc3339()).await;
-    rig.retiring("orders", json!({"keep": 1})).await;
+    // With none, the operator could begin to seal a box between its creation and its pin.
+    rig.retiring("orders", json!({"keep": 1, "gracePeriod": "1h"}))
+        .await;
     rig.start();
     let status = rig.ready("orders").await["status"].clone();
     rig.couch.create_database("big").await;
@@ -36,6 +38,8 @@ async fn a_running_operator_takes_the_boxes_on_and_retires_one_only_when_it_is_r
     let query = || command("query --view app/all --until 2026-01 -o json").run();
     assert_eq!(query().await.success().json()["rows"][0]["id"], "a");
 
+    rig.edit("orders", json!({"retention": {"gracePeriod": "0s"}}))
+        .await;
     command("release --db orders_2026_01").run().await.success();
     until(
         "the box retires",

@@ -195,8 +195,14 @@ impl CouchServer {
         assert!(matches!(status, 201 | 202), "PUT {path}: {status} {reply}");
     }
 
+    /// A busy server can still answer 200 or 500 for it a moment later, so this waits.
     pub async fn delete_database(&self, name: &str) {
-        self.delete(&encode(name)).await;
+        let path = encode(name);
+        self.delete(&path).await;
+        let is_unknown = async || self.send("GET", &path, None).await.0 == 404;
+        // An operator may have made it again already.
+        let is_settled = async || is_unknown().await || self.has_database(name).await;
+        until(&format!("{name} to be gone"), is_settled, |&is| is).await;
     }
 
     pub async fn has_database(&self, name: &str) -> bool {

@@ -106,6 +106,8 @@ impl CouchServer {
             document.as_object_mut().unwrap().shift_remove("_rev");
             locals.insert(text(&row["id"]), document);
         }
+        // CouchDB writes these itself whenever it gets round to building a view.
+        locals.retain(|id, _| !id.starts_with("_local/purge-mrview-"));
         let info = self.get(&path).await;
         Dump {
             leaves: leaves.into_iter().collect(),
