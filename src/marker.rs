@@ -193,17 +193,36 @@ pub struct Retirement {
     pub sealed_early: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub highest: Option<HighestCount>,
+    /// `highest` as it was before the box's first seal, until that seal has been added to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub before_seal: Option<HighestCount>,
     /// Where `ArchiveOnly` last archived the box.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub archived_to: Option<String>,
 }
 
 impl Retirement {
-    /// What is left when a box is no longer to be retired. Its count is as true as it was.
+    /// What is left when a box is no longer to be retired. Its counts are as true as they were.
     pub fn called_off(&self) -> Self {
         Self {
             highest: self.highest,
+            before_seal: self.before_seal,
             ..Self::default()
+        }
+    }
+
+    /// Counts what sealing wrote, each of which would otherwise make up for a document that a stale
+    /// copy lacks. The seal itself counts even if the try that wrote it did not come this far.
+    pub fn count_seal(&mut self, new_documents: u64) {
+        let raise = |count: HighestCount, by| HighestCount {
+            documents: count.documents + by,
+            ..count
+        };
+        self.highest = self.highest.map(|count| raise(count, new_documents));
+        if let Some(before) = self.before_seal.take() {
+            self.highest = self
+                .highest
+                .map(|count| count.highest(Some(raise(before, 1))));
         }
     }
 

@@ -10,6 +10,7 @@ use super::collection::{Collection, CollectionArgs, FileArgs};
 use super::connect::ServerArgs;
 use super::output::{OutputArgs, table};
 use super::survey::{self, AccountArgs, Survey, only_one};
+use crate::clock::Clock;
 use crate::couch::Couch;
 use crate::lifecycle::design::Note;
 use crate::lifecycle::{EventKind, Events, Findings, Rotation, Server};
@@ -108,6 +109,7 @@ async fn provide(
         policy,
         wants,
         design_files: collection.design_files().await,
+        clock: &Clock::default(),
         events: &events,
     };
     let mut has_said_why = false;

@@ -1,5 +1,7 @@
 //! One database, and the small requests that everything needs of it.
 
+use std::time::Instant;
+
 use http::{Method, StatusCode};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
@@ -219,10 +221,11 @@ impl Database {
         }
     }
 
-    /// Sent once: a retry would not be covered by the checks made before it.
-    pub(crate) async fn delete_for_good(&self) -> Result<(), Error> {
+    /// Sent once, and not after `latest`: the checks made before it would not cover anything else.
+    pub(crate) async fn delete_for_good(&self, latest: Instant) -> Result<(), Error> {
         self.request(Method::DELETE, &[])
             .once()
+            .send_by(latest)
             .json::<IgnoredAny>()
             .await
             .map(drop)

@@ -27,6 +27,7 @@ pub(super) struct Exchange {
     pub length: u64,
     pub cost: Option<(Class, u32)>,
     pub patience: Duration,
+    pub send_by: Option<Instant>,
     pub is_probe: bool,
     /// Why it must not be sent.
     pub invalid: Option<String>,
@@ -59,9 +60,15 @@ impl Exchange {
             builder = builder.body(body);
         }
 
-        trace::request(&self.method, &self.url, &self.headers, self.body.as_deref());
         let request = format!("{} {}", self.method, self.url.path());
         let target = format!("{request} on {}", self.url.origin().ascii_serialization());
+        if self.send_by.is_some_and(|latest| Instant::now() > latest) {
+            return Err(Error::Unreachable {
+                request: target,
+                cause: "it waited too long for a token or for its turn, and was not sent".into(),
+            });
+        }
+        trace::request(&self.method, &self.url, &self.headers, self.body.as_deref());
         let sending = Duration::from_secs(self.length / SLOWEST_UPLOAD);
         let sent = Instant::now();
         let response = within(self.patience + sending, &target, builder.send()).await?;

@@ -1,6 +1,6 @@
 //! Builds a request, and repeats it while it may yet succeed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
@@ -63,6 +63,7 @@ impl Request {
             length: 0,
             cost: None,
             patience: couch.timeout(),
+            send_by: None,
             is_probe: false,
             invalid,
         };
@@ -125,6 +126,12 @@ impl Request {
     /// How long the server may stay silent, in place of the client's setting.
     pub fn patience(mut self, patience: Duration) -> Self {
         self.exchange.patience = patience;
+        self
+    }
+
+    /// After `latest` it fails without being sent.
+    pub fn send_by(mut self, latest: Instant) -> Self {
+        self.exchange.send_by = Some(latest);
         self
     }
 

@@ -4,15 +4,15 @@ use serde::Deserialize;
 
 use super::owned::OwnedBox;
 use super::{Error, EventKind, Events, seal};
+use crate::clock::Clock;
 use crate::couch::{self, Class, Database, DatabaseInfo, sequence_number};
 use crate::marker::{HighestCount, Quiet, Retirement, is_own_record};
-use crate::plan::Now;
 
 const ROWS_PER_PAGE: usize = 500;
 
 pub(super) async fn start(
     owned: &mut OwnedBox,
-    now: Now,
+    clock: &Clock,
     early: bool,
     events: &Events,
 ) -> Result<(), Error> {
@@ -22,9 +22,10 @@ pub(super) async fn start(
         .info()
         .await?
         .ok_or_else(|| Error::changed(&owned.db, "it is gone"))?;
+    // The clocks are read after the sequence, or a write in between would get less than its wait.
     let quiet = Quiet {
-        since: now.operator,
-        since_by_server: now.server,
+        since_by_server: owned.db.couch().time().await?,
+        since: clock.now(),
         seq: info.update_seq.clone(),
     };
     let started = owned.update(|marker| {
@@ -33,7 +34,7 @@ pub(super) async fn start(
             quiet: Some(quiet.clone()),
             early,
             highest,
-            ..Retirement::default()
+            ..marker.retirement.called_off()
         };
     });
     started.await
@@ -71,6 +72,12 @@ pub(super) async fn was_written(
     quiet: &Quiet,
     info: &DatabaseInfo,
 ) -> Result<bool, couch::Error> {
+    // A feed can rewind and repeat old rows, but only a write moves the sequence's number.
+    let has_moved = sequence_number(&info.update_seq) != sequence_number(&quiet.seq);
+    Ok(has_moved && feed_shows_write(db, quiet).await?)
+}
+
+pub(super) async fn feed_shows_write(db: &Database, quiet: &Quiet) -> Result<bool, couch::Error> {
     #[derive(Deserialize)]
     struct Page {
         results: Vec<Row>,
@@ -83,10 +90,6 @@ pub(super) async fn was_written(
         deleted: bool,
     }
 
-    // A feed can rewind and repeat old rows, but only a write moves the sequence's number.
-    if sequence_number(&info.update_seq) == sequence_number(&quiet.seq) {
-        return Ok(false);
-    }
     let mut since = quiet.seq.clone();
     loop {
         let request = db

@@ -4,7 +4,7 @@ use super::design::{DesignSet, Note, Sync, digest};
 use super::owned::OwnedBox;
 use super::{Error, seal};
 use crate::couch::{Database, DatabaseInfo, Security};
-use crate::marker::{Marker, Retirement};
+use crate::marker::Marker;
 use crate::plan::{BoxState, DesignSource, Policy, Provision, Timing};
 
 /// What a box passes on to the next.
@@ -38,7 +38,7 @@ pub(super) async fn claim(
     marker.owner = Some(policy.owner.clone());
     change(&mut marker);
     // The grace period that another owner began does not count.
-    marker.retirement = Retirement::default();
+    marker.retirement = marker.retirement.called_off();
     if state.documents > 0 {
         seal::unseal(db).await?;
     }

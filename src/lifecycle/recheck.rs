@@ -1,8 +1,6 @@
 //! The last checks, and the only place that deletes a database.
 
-use std::time::Duration;
-
-use tokio::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::copies::{self, Copies, Look};
 use super::retire::{Authority, Due, Retirement};
@@ -30,6 +28,7 @@ pub(super) enum Evidence<'a> {
 pub struct Cleared<'a> {
     db: &'a Database,
     evidence: Evidence<'a>,
+    lapses_at: Instant,
     clock: &'a Clock,
     events: &'a Events,
 }
@@ -79,6 +78,7 @@ impl<'a, A: Authority> Retirement<'a, A> {
         Ok(Cleared {
             db,
             evidence,
+            lapses_at: Instant::now() + FRESH_FOR,
             clock: self.clock,
             events: self.events,
         })
@@ -144,7 +144,7 @@ impl Cleared<'_> {
             clippy::disallowed_methods,
             reason = "holding `self` proves that the recheck passed"
         )]
-        let outcome = self.db.delete_for_good().await;
+        let outcome = self.db.delete_for_good(self.lapses_at).await;
         // The reply may be lost though the delete took effect. It is never sent again from here.
         if let Err(error) = outcome
             && !matches!(self.db.info().await, Ok(None))

@@ -15,7 +15,7 @@ use crate::archive::{self, Snapshot, Verified};
 use crate::calendar::Slot;
 use crate::clock::Clock;
 use crate::couch::{Database, DatabaseInfo};
-use crate::marker::HighestCount;
+use crate::marker::{HighestCount, Marker};
 use crate::plan::{
     Circumstances, Now, Policy, Retention, Standing, Verification, describe, standing,
 };
@@ -193,18 +193,21 @@ impl<'a, A: Authority> Retirement<'a, A> {
             self.require_quiet(due).await?;
         }
         let seen = grace::count(&due.info);
-        let marked = due.owned.update(|marker| {
-            marker.retirement.sealed = true;
-            marker.retirement.sealed_early = due.is_early;
-            marker.retirement.highest = Some(seen.highest(marker.retirement.highest));
+        let is_first = !was_sealed && seal::was_never_sealed(self.db).await?;
+        let marked = due.owned.update(|Marker { retirement, .. }| {
+            retirement.sealed = true;
+            retirement.sealed_early = due.is_early;
+            retirement.highest = Some(seen.highest(retirement.highest));
+            if is_first {
+                retirement.before_seal = retirement.highest;
+            }
         });
         marked.await?;
         due.owned.honour_pin().await?;
         let seal = seal::seal(self.db, due.info.partitioned).await?;
-        // Otherwise each of these would make up for a document that a stale copy lacks.
-        let mut highest = seen.highest(due.owned.marker.retirement.highest);
-        highest.documents += seal.new_documents;
-        due.owned.note_count(highest).await?;
+        (due.owned
+            .update(|marker| marker.retirement.count_seal(seal.new_documents)))
+        .await?;
         due.owned.honour_pin().await?;
         match seal.is_proven {
             true if was_sealed => {}
@@ -220,11 +223,17 @@ impl<'a, A: Authority> Retirement<'a, A> {
     }
 
     pub(super) async fn require_quiet(&self, due: &Due) -> Result<(), Error> {
-        match (&due.owned.marker.retirement.quiet, self.db.info().await?) {
-            (Some(quiet), Some(info)) if !grace::was_written(self.db, quiet, &info).await? => {
-                Ok(())
+        let was_written = match (&due.owned.marker.retirement.quiet, self.db.info().await?) {
+            (Some(quiet), Some(info)) if info.copies == Some(1) => {
+                grace::was_written(self.db, quiet, &info).await?
             }
-            _ => Err(Error::changed(self.db, "a document was written")),
+            // Each copy numbers its own writes, so another's number can match by chance.
+            (Some(quiet), Some(_)) => grace::feed_shows_write(self.db, quiet).await?,
+            _ => true,
+        };
+        match was_written {
+            true => Err(Error::changed(self.db, "a document was written")),
+            false => Ok(()),
         }
     }
 

@@ -7,6 +7,7 @@ use super::observe::read_box;
 use super::owned::OwnedBox;
 use super::provision::{Inheritance, claim, provision};
 use super::{Error, EventKind, Events, Observer, Server, grace};
+use crate::clock::Clock;
 use crate::couch::{Couch, CreateOptions, DatabaseInfo};
 use crate::marker::Marker;
 use crate::plan::{
@@ -22,6 +23,7 @@ pub struct Rotation<'a> {
     pub wants: &'a [Want],
     /// The keys of the policy's ConfigMap, if it names one, or why they cannot be had.
     pub design_files: Option<Result<BTreeMap<String, String>, String>>,
+    pub clock: &'a Clock,
     pub events: &'a Events,
 }
 
@@ -87,7 +89,7 @@ impl Rotation<'_> {
         findings: &mut Findings,
     ) {
         for action in plan(self.policy, &observer.boxes, circumstances).actions {
-            if let Err(error) = self.tend_box(observer, &action, circumstances).await {
+            if let Err(error) = self.tend_box(observer, &action).await {
                 observer.forget(&action.name);
                 findings.errors.insert(action.name, error);
             }
@@ -226,12 +228,7 @@ impl Rotation<'_> {
         outcome
     }
 
-    async fn tend_box(
-        &self,
-        observer: &mut Observer,
-        action: &Action,
-        circumstances: &Circumstances,
-    ) -> Result<(), Error> {
+    async fn tend_box(&self, observer: &mut Observer, action: &Action) -> Result<(), Error> {
         if !matches!(
             action.step,
             Step::Release | Step::Reprieve | Step::StartGrace { .. } | Step::NoteCount
@@ -260,7 +257,7 @@ impl Rotation<'_> {
             }
             Step::StartGrace { early } => {
                 let is_first = !owned.marker.retirement.has_begun();
-                grace::start(&mut owned, circumstances.now, early, self.events).await?;
+                grace::start(&mut owned, self.clock, early, self.events).await?;
                 (state.has_seal_key, state.written) = (false, false);
                 if is_first {
                     let why = if early {

@@ -14,8 +14,8 @@ use crate::marker::{PROBE_PREFIX, SEAL_ID, SEAL_KEY};
 
 const REFUSAL: &str = "This database has expired, and Timebox has sealed it against writes.";
 const ATTEMPTS: usize = 3;
-/// In milliseconds.
-const PAUSES_BEFORE_LOOKS: [u64; 4] = [0, 100, 400, 1500];
+/// In milliseconds, for each write of the seal's key.
+const PAUSES_BEFORE_LOOKS: [[u64; 2]; 2] = [[0, 100], [400, 1500]];
 /// More conflicting revisions of the seal than replication could plausibly leave.
 const MOST_CONFLICTS: usize = 16;
 
@@ -54,12 +54,7 @@ struct Stored {
 }
 
 pub async fn seal(db: &Database, partitioned: bool) -> Result<Seal, Error> {
-    let mut security = db.security().await?;
-    if !security.0.contains_key(SEAL_KEY) {
-        security.0.insert(SEAL_KEY.into(), true.into());
-        db.set_security(&security).await?;
-    }
-    let validator = if keeps_key(db).await? {
+    let validator = if set_key(db).await? {
         validator_on_key()
     } else {
         validator_on_name(db)
@@ -93,13 +88,21 @@ pub async fn seal(db: &Database, partitioned: bool) -> Result<Seal, Error> {
     Ok(seal)
 }
 
-/// A cluster answers a write once most copies have it, and the next read may ask another. So one
-/// look does not show that the server drops the key.
-async fn keeps_key(db: &Database) -> Result<bool, Error> {
-    for pause in PAUSES_BEFORE_LOOKS {
-        tokio::time::sleep(Duration::from_millis(pause)).await;
-        if db.security().await?.0.contains_key(SEAL_KEY) {
+/// Says whether the server keeps it. One miss does not show that it does not: a copy that has yet
+/// to take the write may have answered, or somebody may have written `_security` just after.
+async fn set_key(db: &Database) -> Result<bool, Error> {
+    for pauses in PAUSES_BEFORE_LOOKS {
+        let mut security = db.security().await?;
+        if security.0.contains_key(SEAL_KEY) {
             return Ok(true);
+        }
+        security.0.insert(SEAL_KEY.into(), true.into());
+        db.set_security(&security).await?;
+        for pause in pauses {
+            tokio::time::sleep(Duration::from_millis(pause)).await;
+            if db.security().await?.0.contains_key(SEAL_KEY) {
+                return Ok(true);
+            }
         }
     }
     Ok(false)
@@ -122,6 +125,21 @@ pub async fn unseal(db: &Database) -> Result<bool, Error> {
         was_sealed = true;
     }
     Ok(was_sealed)
+}
+
+/// Whether the database lacks even a tombstone of the seal, so that one will add to its count.
+pub async fn was_never_sealed(db: &Database) -> Result<bool, Error> {
+    match db
+        .get(&[SEAL_ID])
+        .cost(Class::Read, 1)
+        .json::<Stored>()
+        .await
+    {
+        Err(error) if error.is_not_found() => {
+            Ok(error.refusal().is_some_and(|it| it.reason == "missing"))
+        }
+        stored => stored.map(|_| false),
+    }
 }
 
 /// Whether the seal is still as it was written.

@@ -64,7 +64,7 @@ impl Claim {
             if !record.complete {
                 db.set_marker(&resumed).await?;
             }
-            keep(db, &resumed, self.owner, self.pin).await?;
+            keep(db, &marker.id, self.owner, self.pin).await?;
             return Ok(match record.complete {
                 true => Err(Done::AlreadyRestored),
                 false => Ok(Target {
@@ -82,7 +82,7 @@ impl Claim {
                     refuse("holds an unfinished restore from another source".into())
                 }
                 Some(marker) if is_owned && self.is_own_name => {
-                    keep(db, &marker, None, self.pin).await?;
+                    keep(db, &marker.id, None, self.pin).await?;
                     Ok(Err(Done::StillExisted))
                 }
                 _ if info.documents() == 0 => {
@@ -173,14 +173,8 @@ impl Target {
         &self,
         edit: impl FnOnce(&mut Marker, &mut RestoreRecord),
     ) -> Result<(), Error> {
-        let replaced = || Error::TargetReplaced(self.db.name().to_owned());
-        let marker = self
-            .db
-            .marker()
-            .await?
-            .filter(|marker| marker.id == self.marker_id);
-        let mut marker = marker.ok_or_else(replaced)?;
-        let mut record = marker.restore.take().ok_or_else(replaced)?;
+        let mut marker = current_marker(&self.db, &self.marker_id).await?;
+        let mut record = marker.restore.take().ok_or_else(|| replaced(&self.db))?;
         edit(&mut marker, &mut record);
         marker.restore = Some(record);
         Ok(self.db.set_marker(&marker).await?)
@@ -198,7 +192,7 @@ pub async fn pin_existing(db: &Database, owner: &Owner, pin: Pin) -> Result<bool
     };
     let exists = marker.restore.is_some() || has_held_documents(db, &existing(db).await?).await?;
     if exists {
-        keep(db, &marker, None, pin).await?;
+        keep(db, &marker.id, None, pin).await?;
     }
     Ok(exists)
 }
@@ -222,7 +216,12 @@ pub async fn release(db: &Database) -> Result<(Option<Pin>, bool), Error> {
 }
 
 /// The pin goes before the seal is lifted, since it is what stops a retirement that is under way.
-async fn keep(db: &Database, marker: &Marker, owner: Option<Owner>, pin: Pin) -> Result<(), Error> {
+async fn keep(db: &Database, marker_id: &str, owner: Option<Owner>, pin: Pin) -> Result<(), Error> {
+    if pin == Pin::Cli {
+        db.update_pin_record(|record| record.pinned = true).await?;
+    }
+    // Read again, so that a retirement which has not seen that record shows its seal here.
+    let marker = &current_marker(db, marker_id).await?;
     let mut pinned = marker.clone();
     pinned.owner = pinned.owner.or(owner);
     // The end of a TimeBoxRestore must not release a box that a person is holding.
@@ -232,9 +231,6 @@ async fn keep(db: &Database, marker: &Marker, owner: Option<Owner>, pin: Pin) ->
     // That retirement may yet write its seal, so the operator is left to strike the record of it.
     pinned.retirement = marker.retirement.called_off();
     pinned.retirement.sealed = marker.retirement.sealed;
-    if pin == Pin::Cli {
-        db.update_pin_record(|record| record.pinned = true).await?;
-    }
     // A person's pin is only in the box, and an earlier try may have left it on too few copies.
     if pinned != *marker || pin == Pin::Cli {
         db.set_marker(&pinned).await?;
@@ -256,6 +252,15 @@ async fn read_marker(db: &Database) -> Result<Option<Marker>, Error> {
         *restore = (!sources.is_empty()).then(|| RestoreRecord::starting(sources));
     }
     Ok(marker)
+}
+
+async fn current_marker(db: &Database, id: &str) -> Result<Marker, Error> {
+    let marker = db.marker().await?.filter(|marker| marker.id == id);
+    marker.ok_or_else(|| replaced(db))
+}
+
+fn replaced(db: &Database) -> Error {
+    Error::TargetReplaced(db.name().to_owned())
 }
 
 async fn existing(db: &Database) -> Result<DatabaseInfo, Error> {

@@ -176,6 +176,7 @@ impl Worker {
             policy,
             wants: &wants,
             design_files,
+            clock: &context.settings.clock,
             events: &events,
         };
         let mut findings = Findings::default();

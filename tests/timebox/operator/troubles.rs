@@ -149,10 +149,11 @@ async fn a_missing_bucket_is_reported_at_once_and_blocks_only_retirement() {
 
     rig.jump_to("2025-02-15");
     rig.published("orders", "next", "orders_2025_03").await;
-    assert_mentions(
-        &rig.phase("orders", "orders_2024_12", "Expired").await,
-        "blocked",
-    );
+    let message = async || rig.phase("orders", "orders_2024_12", "Expired").await;
+    until("status to say why it stays", message, |text| {
+        text.to_string().contains("blocked")
+    })
+    .await;
     rig.passes("orders", 2).await;
     assert_eq!(
         rig.couch.dump("orders_2024_12").await.leaves,

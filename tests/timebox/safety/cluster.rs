@@ -1,16 +1,13 @@
 //! Three real nodes, of which one is away, behind or empty.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use chrono::TimeDelta;
-use parking_lot::Mutex;
 use serde_json::{Value, json};
 use timebox::lifecycle::restore::{pin_existing, release};
 use timebox::marker::{PROBE_PREFIX, Pin};
 
-use super::driver::{Case, Driver, Step};
+use super::driver::{Driver, Step};
+use super::stages::due_box;
 use crate::rig::*;
 use crate::support::*;
 
@@ -74,13 +71,6 @@ async fn lease() -> (CouchCluster, Driver) {
     let (cluster, bucket) = tokio::join!(CouchCluster::lease(), Bucket::create());
     let driver = Driver::on(&cluster.nodes[0], &bucket, Duration::from_secs(120)).await;
     (cluster, driver)
-}
-
-async fn due_box(driver: &Driver) -> Case<'_> {
-    let case = driver.case();
-    case.seed("q=1").await;
-    case.pass().await.unwrap();
-    case
 }
 
 /// The archive's objects are listed a third time after the recheck's slow steps.
@@ -234,96 +224,4 @@ async fn a_pin_outlasts_the_return_of_a_node_that_missed_it_and_needs_a_majority
         let error = outcome.unwrap_err().to_string();
         assert!(error.contains("too few copies"), "{error}");
     }
-}
-
-#[tokio::test]
-async fn where_the_nodes_are_hidden_one_document_fewer_than_was_seen_holds_up_the_delete() {
-    let driver = Driver::start().await;
-    let mut case = driver.case();
-    case.seed("q=1").await;
-    case.intercept(|step, call| async move {
-        match step.is("GET", "/_membership") {
-            true => Reply::couch_error(403, "forbidden", "not for this role"),
-            false => call.forward().await,
-        }
-    });
-    case.pass().await.unwrap();
-    // As if a fresher copy had answered during the grace period.
-    let path = format!("{}/_local/timebox", case.expired);
-    let mut marker = driver.couch.get(&path).await;
-    let seen = &mut marker["retirement"]["highest"]["documents"];
-    *seen = (seen.as_u64().unwrap() + 1).into();
-    driver.couch.put(&path, &marker).await;
-    // The second round finds the seal's tombstone, and a count that has outlived a pause.
-    for _ in 0..2 {
-        assert_eq!(case.retire().await.unwrap_err().reason(), "CopiesDisagree");
-        for paused in [true, false] {
-            case.policy.retention.as_mut().unwrap().paused = paused;
-            case.pass().await.unwrap();
-        }
-    }
-    let late = json!({"_id": "caught-up"});
-    driver.couch.post(&case.expired, &late).await;
-    case.finish_retiring().await;
-    assert!(case.assert_archived().await.holds(&late));
-}
-
-#[tokio::test]
-async fn where_the_nodes_are_hidden_a_probe_that_got_in_has_time_to_spread_before_the_archive() {
-    const GRACE_PERIOD: Duration = Duration::from_secs(2);
-    let driver = Driver::start().await;
-    let mut case = driver.case();
-    case.seed("q=1").await;
-    case.make_due().await;
-    case.policy.retention.as_mut().unwrap().grace_period =
-        TimeDelta::from_std(GRACE_PERIOD).unwrap();
-    let (couch, security) = (driver.couch.clone(), format!("{}/_security", case.expired));
-    let times = Arc::new(Mutex::new(Vec::new()));
-    let noted = times.clone();
-    case.intercept(move |step, call| {
-        let is_first_probe = step.is("POST", "/_bulk_docs") && step.repeat == 0;
-        if is_first_probe || step.is("PUT", ".zst") {
-            noted.lock().push(Instant::now());
-        }
-        let (couch, security) = (couch.clone(), security.clone());
-        async move {
-            if step.is("GET", "/_membership") {
-                return Reply::couch_error(403, "forbidden", "not for this role");
-            } else if !is_first_probe {
-                return call.forward().await;
-            }
-            let sealed = couch.get(&security).await;
-            couch.put(&security, &json!({})).await;
-            let reply = call.forward().await;
-            couch.put(&security, &sealed).await;
-            reply
-        }
-    });
-    case.retire().await.unwrap();
-    let times = times.lock();
-    assert!(times[1] - times[0] >= GRACE_PERIOD);
-}
-
-#[tokio::test]
-async fn a_stray_refusal_does_not_switch_off_the_comparison_of_copies() {
-    let driver = Driver::start().await;
-    let case = due_box(&driver).await;
-    // The first look comes before the seal, and the second in the recheck.
-    let looks = AtomicUsize::new(0);
-    case.intercept(move |step, call| {
-        let is_look = step.is("GET", "/_membership");
-        let look = is_look.then(|| looks.fetch_add(1, Relaxed));
-        async move {
-            match look {
-                Some(1) => Reply::couch_error(403, "forbidden", "only this once"),
-                Some(2) => Reply::new(403, "a gateway's page"),
-                _ => call.forward().await,
-            }
-        }
-    });
-    for reason in ["CopiesDisagree", "PermissionDenied"] {
-        assert_eq!(case.retire().await.unwrap_err().reason(), reason);
-        assert!(driver.couch.has_database(&case.expired).await);
-    }
-    case.finish_retiring().await;
 }

@@ -259,6 +259,7 @@ impl Case<'_> {
             policy,
             wants: &Vec::from_iter(plan::wants(policy, u32::MAX, now)),
             design_files: None,
+            clock: &self.driver.clock,
             events: &Events::new(drop),
         };
         let mut findings = Findings::default();
@@ -273,6 +274,11 @@ impl Case<'_> {
 
     /// One try, from the first check to the receipt.
     pub async fn retire(&self) -> Result<(), Error> {
+        self.retire_late(Duration::ZERO).await
+    }
+
+    /// With `delay` between the recheck and the delete.
+    pub async fn retire_late(&self, delay: Duration) -> Result<(), Error> {
         let retirement = Retirement {
             db: &self.driver.client.database(&self.expired),
             slot: self.policy.calendar.parse(&self.expired).unwrap(),
@@ -283,11 +289,9 @@ impl Case<'_> {
             events: &Events::new(drop),
             progress: &Progress::default(),
         };
-        Box::pin(retirement.prepare())
-            .await?
-            .unwrap()
-            .delete()
-            .await
+        let cleared = Box::pin(retirement.prepare()).await?.unwrap();
+        tokio::time::sleep(delay).await;
+        cleared.delete().await
     }
 
     /// Tries until the box is gone, as the operator would.

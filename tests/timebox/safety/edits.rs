@@ -7,6 +7,7 @@ use timebox::lifecycle::Error;
 
 use super::driver::{Case, Driver};
 use super::kube_proxy::KubeProxy;
+use super::stages::due_box;
 use crate::rig::*;
 use crate::support::*;
 
@@ -120,9 +121,7 @@ async fn retire_despite(edit: Edit, mut rig: Rig, owner: &Namespace, api: &KubeP
 
 /// A box that the budget chose and that has since expired anyway, and the path of its marker.
 async fn once_chosen_early(driver: &Driver) -> (Case<'_>, String) {
-    let case = driver.case();
-    case.seed("q=1").await;
-    case.pass().await.unwrap();
+    let case = due_box(driver).await;
     let path = format!("{}/_local/timebox", case.expired);
     let mut marker = driver.couch.get(&path).await;
     marker["retirement"]["early"] = true.into();

@@ -10,9 +10,11 @@ mod faults;
 mod kept;
 mod kube_proxy;
 mod leader;
+mod pins;
 mod races;
 mod seal;
 mod stages;
+mod stale;
 
 /// `SWEEP=all` adds the cases that mostly repeat their neighbours, which takes minutes.
 fn sweeps_all() -> bool {

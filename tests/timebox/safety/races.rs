@@ -1,17 +1,15 @@
 //! An admin gets past the seal and changes the box, before each request of its retirement in turn.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use timebox::lifecycle::restore::{pin_existing, release};
-use timebox::marker::Pin;
 use timebox::plan::RetireAction;
 
 use super::driver::{Case, Driver, Step};
 use super::stages::{Stage, security};
-use crate::support::{Pause, Reply};
+use crate::rig::time;
+use crate::support::Pause;
 
 /// Before these last requests to CouchDB, every kind of write is tried. Earlier, they take turns.
 const LAST_STEPS: usize = 10;
@@ -98,7 +96,7 @@ impl Write {
 
 /// The requests to CouchDB, up to the DELETE. A write before one to the store is a write before
 /// the next of these.
-async fn couch_steps(mut case: Case<'_>) -> Vec<Step> {
+pub async fn couch_steps(mut case: Case<'_>) -> Vec<Step> {
     let steps = Stage::Retirement.sample(&mut case).await;
     let delete = steps.iter().position(|step| step.is("DELETE", "")).unwrap();
     assert!(steps[delete - 1].is("GET", "/_changes"), "{steps:#?}");
@@ -143,7 +141,7 @@ async fn a_write_at_any_point_of_a_retirement_is_archived_or_stops_the_delete() 
     driver.each(cases, run).await;
 }
 
-fn without_archive(mut case: Case<'_>) -> Case<'_> {
+pub fn without_archive(mut case: Case<'_>) -> Case<'_> {
     case.policy.retention.as_mut().unwrap().action = RetireAction::DeleteWithoutArchive;
     case
 }
@@ -193,108 +191,32 @@ async fn a_last_answer_that_was_long_on_its_way_is_not_trusted() {
     Document.assert_archived(&case).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_pin_at_any_point_up_to_the_last_read_of_the_marker_keeps_the_box_until_its_release() {
-    let driver = Driver::start().await;
-    let mut steps = couch_steps(without_archive(driver.case())).await;
-    let is_read = |step: &Step| step.is("GET", "/_local/timebox");
-    steps.truncate(steps.iter().rposition(is_read).unwrap() + 1);
-    // These are sent beside a read of the marker, so holding one does not hold that back.
-    steps.retain(|step| !step.is("GET", "/_security"));
-    // Just before one of these, the pin lands in a marker that is about to be replaced.
-    assert!(steps.iter().any(|step| step.is("PUT", "/_local/timebox")));
-    let run = async |case: Case<'_>, point: &Step| {
-        let (case, point) = (without_archive(case), point.clone());
-        Stage::Retirement.set_up(&case).await;
-        let person = Driver::on(&driver.couch, &driver.bucket, Duration::from_secs(60)).await;
-        let db = person.client.database(&case.expired);
-        let pin = async {
-            let pinned = pin_existing(&db, &case.policy.owner, Pin::Cli).await;
-            assert!(pinned.unwrap());
-        };
-        let outcome = case.retire_around(move |step| *step == point, pin).await;
-        assert!(outcome.is_err() && case.is_live().await, "{}", case.expired);
-
-        driver.couch.post(&case.expired, &json!({})).await;
-        case.pass().await.unwrap();
-        assert_eq!(db.marker().await.unwrap().unwrap().pin, Some(Pin::Cli));
-        assert_eq!(release(&db).await.unwrap(), (Some(Pin::Cli), false));
-        case.finish_retiring().await;
-        case.clear().await;
-    };
-    driver.each(steps, run).await;
-}
-
 #[tokio::test]
-async fn a_pin_that_the_marker_loses_stops_the_seal_and_its_release_starts_a_new_grace_period() {
+async fn a_delete_that_has_been_held_up_since_the_recheck_is_not_sent() {
     let driver = Driver::start().await;
     let case = driver.case();
-    let db = driver.client.database(&case.expired);
-    let lose_a_pin = async || {
-        assert!(
-            pin_existing(&db, &case.policy.owner, Pin::Cli)
-                .await
-                .unwrap()
-        );
-        case.make_due().await;
-    };
     Stage::Retirement.set_up(&case).await;
-    lose_a_pin().await;
-    let steps = case.record();
-    case.retire().await.unwrap_err();
-    assert!(!steps.lock().iter().any(|step| step.is("PUT", "/_security")));
-
-    lose_a_pin().await;
-    assert_eq!(release(&db).await.unwrap(), (Some(Pin::Cli), false));
-    assert_eq!(db.marker().await.unwrap().unwrap().retirement.quiet, None);
-}
-
-#[tokio::test]
-async fn a_restore_whose_marker_is_replaced_by_an_adoption_is_finished_by_the_next_run() {
-    let driver = Driver::start().await;
-    let restore = Stage::restore_of(driver.case()).await;
-    let (case, pause) = (driver.case(), Arc::new(Pause::default()));
-    let in_hook = pause.clone();
-    case.intercept(move |step, call| {
-        in_hook
-            .clone()
-            .forward(step.is("POST", "/_bulk_docs"), call)
-    });
-    let (outcome, ()) = tokio::join!(restore.attempt(&case), pause.run(case.make_due()));
-    assert!(outcome.unwrap_err().to_string().contains("start again"));
-    let db = driver.client.database(&case.expired);
-    let is_whole = pin_existing(&db, &case.policy.owner, Pin::Cli).await;
-    assert!(!is_whole.unwrap());
-    restore.attempt(&case).await.unwrap();
-    case.assert_seeded().await;
-
-    // Once it is finished, the same loss lets nothing be written over the box.
-    case.make_due().await;
-    let refusal = restore.attempt(&case).await.unwrap_err().to_string();
-    assert!(refusal.contains("is not empty"), "{refusal}");
-}
-
-#[tokio::test]
-async fn without_an_archive_a_write_that_the_answering_copy_lacks_at_first_stops_the_delete() {
-    let driver = Driver::start().await;
-    let case = without_archive(driver.case());
-    Stage::Retirement.set_up(&case).await;
-    let stale = driver.couch.get(&case.expired).await.to_string();
-    driver.couch.post(&case.expired, &json!({})).await;
-    let has_caught_up = AtomicBool::new(false);
-    case.intercept(move |step, call| {
-        let is_behind = !has_caught_up.fetch_or(step.is("PUT", "/_security"), Relaxed);
-        let stale = (is_behind && step.is("GET", "_2025_01")).then(|| stale.clone());
-        async move {
-            match stale {
-                Some(info) => Reply::new(200, info),
-                None => call.forward().await,
-            }
-        }
-    });
-    let error = case.retire().await.unwrap_err().to_string();
-    assert!(error.contains("a document was written"), "{error}");
+    let outcome = case.retire_late(Duration::from_millis(5100)).await;
+    assert!(outcome.unwrap_err().to_string().contains("was not sent"));
     assert!(case.is_live().await);
+}
+
+#[tokio::test]
+async fn a_slow_pass_does_not_backdate_the_grace_period() {
+    let driver = Driver::start().await;
+    let case = driver.case();
+    case.seed("q=1").await;
+    let (clock, later) = (driver.clock.clone(), time("2025-06-16"));
+    case.intercept(move |step, call| {
+        if step.is("PUT", "_2025_06") {
+            clock.set(later);
+        }
+        call.forward()
+    });
+    case.pass().await.unwrap();
+    let marker = driver.client.database(&case.expired).marker().await;
+    let quiet = marker.unwrap().unwrap().retirement.quiet.unwrap();
+    assert!(quiet.since.min(quiet.since_by_server) >= later, "{quiet:?}");
 }
 
 #[tokio::test]

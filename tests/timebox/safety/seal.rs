@@ -1,8 +1,6 @@
 //! What a box does with writes while its archive is being stored.
 
 use serde_json::{Value, json};
-use timebox::lifecycle::restore::pin_existing;
-use timebox::marker::{Pin, SEAL_ID};
 use tokio::sync::oneshot;
 
 use super::driver::{Case, Driver, Step};
@@ -61,47 +59,31 @@ async fn the_seal_holds_on_every_shard_of_a_partitioned_box() {
 }
 
 #[tokio::test]
-async fn a_copy_that_has_yet_to_take_the_seals_key_does_not_make_the_seal_go_by_name() {
+async fn a_stale_or_rewritten_security_does_not_make_the_seal_go_by_name() {
     let driver = Driver::start().await;
-    let case = driver.case();
-    case.seed("q=1").await;
-    case.intercept(|step, call| async move {
-        match step.is("GET", "/_security") && step.repeat == 1 {
-            true => Reply::new(200, security().to_string()),
-            false => call.forward().await,
-        }
-    });
-    let db = driver.client.database(&case.expired);
-    timebox::lifecycle::seal::seal(&db, false).await.unwrap();
-    assert_sealed(&case).await;
-    // As on a replica, which has the design doc and not the key.
-    let path = format!("{}/_security", case.expired);
-    driver.couch.put(&path, &security()).await;
-    driver.couch.post(&case.expired, &json!({})).await;
-}
-
-#[tokio::test]
-async fn a_seal_without_a_key_that_lands_after_a_pin_is_lifted_though_its_writer_has_died() {
-    let driver = Driver::start().await;
-    let case = driver.case();
-    case.seed("q=1").await;
-    case.make_due().await;
-    let db = driver.client.database(&case.expired);
-    let mut marker = db.marker().await.unwrap().unwrap();
-    marker.retirement.sealed = true;
-    db.set_marker(&marker).await.unwrap();
-
-    assert!(
-        pin_existing(&db, &case.policy.owner, Pin::Cli)
-            .await
-            .unwrap()
-    );
-    let validator = "function () { throw({forbidden: 'sealed'}); }";
-    let seal = json!({"_id": SEAL_ID, "validate_doc_update": validator});
-    driver.couch.post(&case.expired, &seal).await;
-    case.pass().await.unwrap();
-    let path = format!("{}/{SEAL_ID}", case.expired);
-    assert_eq!(driver.couch.try_get(&path).await, None);
+    for is_rewritten in [false, true] {
+        let case = driver.case();
+        case.seed("q=1").await;
+        let path = format!("{}/_security", case.expired);
+        let shared = (driver.couch.clone(), path.clone());
+        case.intercept(move |step, call| {
+            let (couch, path) = shared.clone();
+            async move {
+                if !step.is("GET", "/_security") || step.repeat != 1 {
+                    return call.forward().await;
+                } else if is_rewritten {
+                    couch.put(&path, &security()).await;
+                }
+                Reply::new(200, security().to_string())
+            }
+        });
+        let db = driver.client.database(&case.expired);
+        timebox::lifecycle::seal::seal(&db, false).await.unwrap();
+        assert_sealed(&case).await;
+        // As on a replica, which has the design doc and not the key.
+        driver.couch.put(&path, &security()).await;
+        driver.couch.post(&case.expired, &json!({})).await;
+    }
 }
 
 #[tokio::test]

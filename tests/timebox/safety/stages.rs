@@ -5,7 +5,7 @@ use timebox::lifecycle::restore::Restoration;
 use timebox::marker::Pin;
 use timebox::progress::Progress;
 
-use super::driver::{Case, Step};
+use super::driver::{Case, Driver, Step};
 use super::kept::Kept;
 
 #[derive(Clone, Debug)]
@@ -39,6 +39,14 @@ fn local() -> Value {
 
 pub fn security() -> Value {
     json!({"members": {"roles": ["billing"]}})
+}
+
+/// A seeded box whose grace period has run.
+pub async fn due_box(driver: &Driver) -> Case<'_> {
+    let case = driver.case();
+    case.seed("q=1").await;
+    case.pass().await.unwrap();
+    case
 }
 
 impl Case<'_> {
