@@ -224,10 +224,13 @@ impl<'a, A: Authority> Retirement<'a, A> {
 
     pub(super) async fn require_quiet(&self, due: &Due) -> Result<(), Error> {
         let was_written = match (&due.owned.marker.retirement.quiet, self.db.info().await?) {
-            (Some(quiet), Some(info)) if info.copies == Some(1) => {
+            (Some(quiet), Some(info))
+                if info.copies == Some(1) || due.retention.action.archives() =>
+            {
                 grace::was_written(self.db, quiet, &info).await?
             }
-            // Each copy numbers its own writes, so another's number can match by chance.
+            // Each copy numbers its own writes, so another's number can match by chance. With no
+            // archive to catch that write, it is better to be misled by a feed that rewinds.
             (Some(quiet), Some(_)) => grace::feed_shows_write(self.db, quiet).await?,
             _ => true,
         };

@@ -105,13 +105,7 @@ impl Claim {
             };
             return refuse(format!("{is} partitioned, and the archived database {was}"));
         }
-        if self.pin == Pin::Cli {
-            let begin = |record: &mut PinRecord| {
-                (record.pinned, record.restoring) = (true, self.sources.clone());
-            };
-            db.update_pin_record(begin).await?;
-        }
-        let start = RestoreRecord::starting(self.sources);
+        let start = RestoreRecord::starting(self.sources.clone());
         let fresh = Marker {
             pin: Some(self.pin),
             restore: Some(start.clone()),
@@ -120,6 +114,12 @@ impl Claim {
         // Unsealed first: a later run finds the new marker, which knows of no seal.
         unseal(db).await?;
         db.set_marker(&fresh).await?;
+        // After the marker, or a box that is still in use could pass for half restored.
+        if fresh.pin == Some(Pin::Cli) {
+            let begin =
+                |record: &mut PinRecord| (record.pinned, record.restoring) = (true, self.sources);
+            db.update_pin_record(begin).await?;
+        }
         Ok(Ok(Target {
             db: db.background(),
             earlier: start,

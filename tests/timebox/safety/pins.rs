@@ -10,7 +10,7 @@ use timebox::marker::{Pin, SEAL_ID};
 use super::driver::{Case, Driver, Step};
 use super::races::{couch_steps, without_archive};
 use super::stages::Stage;
-use crate::support::Pause;
+use crate::support::{Pause, Reply};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_pin_at_any_point_up_to_the_last_read_of_the_marker_keeps_the_box_until_its_release() {
@@ -118,4 +118,23 @@ async fn a_seal_without_a_key_that_lands_after_a_pin_is_lifted_though_its_writer
     case.pass().await.unwrap();
     let path = format!("{}/{SEAL_ID}", case.expired);
     assert_eq!(driver.couch.try_get(&path).await, None);
+}
+
+#[tokio::test]
+async fn a_restore_that_failed_before_its_marker_is_not_resumed_over_later_data() {
+    let driver = Driver::start().await;
+    let restore = Stage::restore_of(driver.case()).await;
+    let case = driver.case();
+    driver.couch.create_database(&case.expired).await;
+    case.make_due().await;
+    case.intercept(|step, call| async move {
+        match step.is("PUT", "/_local/timebox") && step.repeat == 0 {
+            true => Reply::couch_error(403, "forbidden", "only this once"),
+            false => call.forward().await,
+        }
+    });
+    restore.attempt(&case).await.unwrap_err();
+    driver.couch.post(&case.expired, &json!({})).await;
+    let refusal = restore.attempt(&case).await.unwrap_err().to_string();
+    assert!(refusal.contains("is not empty"), "{refusal}");
 }

@@ -70,9 +70,9 @@ async fn where_the_nodes_are_hidden_a_missing_document_shows_after_an_adoption_a
 }
 
 #[tokio::test]
-async fn a_write_in_the_grace_period_stops_the_seal_though_a_copys_sequence_is_as_it_was() {
+async fn without_an_archive_a_write_stops_the_seal_though_a_copys_sequence_is_as_it_was() {
     let driver = Driver::start().await;
-    let case = due_box(&driver).await;
+    let case = without_archive(due_box(&driver).await);
     let mut info = driver.couch.get(&case.expired).await;
     info["cluster"]["n"] = 3.into();
     driver.couch.post(&case.expired, &json!({})).await;
