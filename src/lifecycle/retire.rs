@@ -205,9 +205,8 @@ impl<'a, A: Authority> Retirement<'a, A> {
         marked.await?;
         due.owned.honour_pin().await?;
         let seal = seal::seal(self.db, due.info.partitioned).await?;
-        (due.owned
-            .update(|marker| marker.retirement.count_seal(seal.new_documents)))
-        .await?;
+        let count = |marker: &mut Marker| marker.retirement.count_seal(seal.new_documents);
+        due.owned.update(count).await?;
         due.owned.honour_pin().await?;
         match seal.is_proven {
             true if was_sealed => {}

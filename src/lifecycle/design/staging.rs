@@ -76,6 +76,19 @@ pub(super) async fn is_built(
     Ok(true)
 }
 
+/// Opens the indexes under the real design doc `id`. Otherwise they are closed when the temporary
+/// one goes, and lose what they have not yet committed.
+pub(super) async fn hand_over(
+    db: &Database,
+    id: &str,
+    doc: &DesignDoc,
+    partitioned: bool,
+) -> Result<(), Error> {
+    // The server takes a moment to notice the write, and then forgets an opening that came first.
+    tokio::time::sleep(POLL).await;
+    is_built(db, id, doc, partitioned).await.map(drop)
+}
+
 async fn answers(query: Request) -> Result<bool, Error> {
     match query.patience(POLL).json::<IgnoredAny>().await {
         Err(Error::Unreachable { .. }) => Ok(false),

@@ -163,8 +163,7 @@ impl<'a> Sync<'a> {
         self.store(&db, id, doc).await?;
         self.written.insert(id.to_owned(), [digest].into());
         if let Some(indexes) = &staged {
-            // An index that no design doc has opened is closed when the temporary one goes.
-            staging::is_built(&db, id, indexes, self.partitioned).await?;
+            staging::hand_over(&db, id, indexes, self.partitioned).await?;
         }
         Ok(None)
     }

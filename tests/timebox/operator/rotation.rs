@@ -368,14 +368,19 @@ async fn a_box_that_vanishes_while_it_is_being_read_raises_the_warning_too() {
     rig.event("Vanished", "orders_2025_02").await;
 }
 
-#[tokio::test]
-async fn a_clock_that_goes_back_between_passes_does_not_move_the_config_map_back() {
+async fn rotated_into_february() -> Rig {
     let mut rig = Rig::at("2025-01-15").await;
     rig.collection("orders", json!({})).await;
     rig.start();
     rig.ready("orders").await;
     rig.jump_to("2025-02-15");
     rig.published("orders", "next", "orders_2025_03").await;
+    rig
+}
+
+#[tokio::test]
+async fn a_clock_that_goes_back_between_passes_does_not_move_the_config_map_back() {
+    let rig = rotated_into_february().await;
 
     let pause = Pause::before(&rig.proxy, |call| call.is("POST", "/_dbs_info"));
     let spoil = async {
@@ -396,12 +401,7 @@ async fn a_clock_that_goes_back_between_passes_does_not_move_the_config_map_back
 
 #[tokio::test]
 async fn a_clock_that_goes_back_past_a_rotation_changes_nothing() {
-    let mut rig = Rig::at("2025-01-15").await;
-    rig.collection("orders", json!({})).await;
-    rig.start();
-    rig.ready("orders").await;
-    rig.jump_to("2025-02-15");
-    rig.published("orders", "next", "orders_2025_03").await;
+    let rig = rotated_into_february().await;
     let security = json!({"members": {"names": ["only_in_february"]}});
     rig.couch.put("orders_2025_02/_security", &security).await;
 
